@@ -1,0 +1,1 @@
+"""Fused per-sample gradient clipping for differentially private training."""

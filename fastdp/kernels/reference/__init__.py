@@ -1,0 +1,36 @@
+"""Pure-PyTorch kernels: the specification of every op, and the fallback on every device."""
+
+from fastdp.kernels.kernel import Kernel
+from fastdp.kernels.reference import conv, embedding, kept, linear, noise, normalization
+from fastdp.kernels.reference.precision import in_full_precision
+
+_WITH_MATRIX_PRODUCTS = (
+    linear.linear_ghost_norms,
+    linear.linear_stream_norms,
+    linear.linear_sample_grads,
+    linear.linear_clipped_sum,
+    conv.conv_ghost_norms,
+    conv.conv_sample_grads,
+    conv.conv_clipped_sum,
+    embedding.tied_cross_terms,
+    kept.kept_clipped_sums,
+)
+_OTHERS = (
+    embedding.embedding_norms,
+    embedding.embedding_clipped_sum,
+    normalization.row_norm_backward,
+    normalization.group_norm_backward,
+    kept.kept_norms,
+    kept.clip_factors,
+    noise.add_noise,
+)
+
+KERNELS: dict[str, Kernel] = {
+    **{run.__name__: Kernel(in_full_precision(run)) for run in _WITH_MATRIX_PRODUCTS},
+    **{run.__name__: Kernel(run) for run in _OTHERS},
+}
+
+
+def why_missing(device_type: str) -> str | None:
+    """Why this backend cannot run on such a device, or None if it can."""
+    return None

@@ -1,0 +1,106 @@
+"""Convolutions: input `x [B,C,*size]` and output gradients `g [B,P,*output_size]`.
+
+Each group is a linear layer whose T rows are the patches, with d = taps·C/groups, p = P/groups.
+"""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fastdp.kernels.geometry import ConvGeometry
+from fastdp.kernels.reference.factors import scale_smaller
+from fastdp.kernels.reference.kept import row_squares
+from fastdp.kernels.reference.linear import gram, norms_from_grams, sample_chunks
+from fastdp.kernels.reference.precision import widen
+
+
+def _pad_trailing(tensor: Tensor, padding: tuple[int, ...]) -> Tensor:
+    if not any(padding):
+        return tensor
+    return F.pad(tensor, [pad for pad in reversed(padding) for _ in range(2)])
+
+
+def patches(x: Tensor, geometry: ConvGeometry) -> Tensor:
+    """The unfolded input, `[B, groups, T, d]`."""
+    axes = len(geometry.kernel_size)
+    windows = _pad_trailing(x, geometry.padding)
+    for axis in range(axes):
+        gap = geometry.dilation[axis]
+        span = gap * (geometry.kernel_size[axis] - 1) + 1
+        windows = windows.unfold(2 + axis, span, geometry.stride[axis])[..., ::gap]
+    rows = math.prod(windows.shape[2 : 2 + axes])
+    # Positions go last for the copy, as they are the longer run of neighbouring elements.
+    windows = windows.permute(0, 1, *range(2 + axes, 2 + 2 * axes), *range(2, 2 + axes))
+    d = x.shape[1] // geometry.groups * geometry.taps
+    return windows.reshape(x.shape[0], geometry.groups, d, rows).mT
+
+
+def pixels(tensor: Tensor, groups: int) -> Tensor:
+    """`[B, channels, *size]` as rows, `[B, groups, pixels, channels/groups]`."""
+    return tensor.flatten(2).unflatten(1, (groups, tensor.shape[1] // groups)).mT
+
+
+def _patch_gram_from_pixels(x: Tensor, geometry: ConvGeometry) -> Tensor:
+    """Two patches' inner product is the sum, over the taps, of their pixels' inner products."""
+    size = x.shape[2:]
+    output_size = geometry.output_size(size)
+    total = gram(pixels(x, geometry.groups)).reshape(-1, *size, *size)
+    total = _pad_trailing(total, geometry.padding * 2)
+    for axis, (count, step) in enumerate(zip(output_size, geometry.stride, strict=True)):
+        index = [slice(None)] * total.dim()
+        shifted = []
+        for tap in range(geometry.kernel_size[axis]):
+            start = tap * geometry.dilation[axis]
+            window = slice(start, start + (count - 1) * step + 1, step)
+            index[1 + axis] = index[1 + len(size) + axis] = window
+            shifted.append(total[tuple(index)])
+        total = sum(shifted[1:], shifted[0])
+    rows = math.prod(output_size)
+    return total.reshape(len(x), geometry.groups, rows, rows)
+
+
+def conv_ghost_norms(x: Tensor, g: Tensor, geometry: ConvGeometry) -> Tensor:
+    """Σ over groups of ⟨AAᵀ, GGᵀ⟩, each with its ghost margin: `[B]`."""
+    groups = geometry.groups
+    d, p = x.shape[1] // groups * geometry.taps, g.shape[1] // groups
+    rows = math.prod(g.shape[2:])
+    by_unfolding, by_pixels = geometry.patch_gram_costs(x.shape)
+    from_pixels = by_pixels < by_unfolding
+    largest = math.prod(x.shape[2:]) ** 2 if from_pixels else rows * d
+    parts = []
+    for i in sample_chunks(len(x), groups * max(rows * rows, largest)):
+        if from_pixels:
+            a_gram = _patch_gram_from_pixels(x[i], geometry)
+        else:
+            a_gram = gram(patches(x[i], geometry))
+        parts.append(norms_from_grams(a_gram, gram(pixels(g[i], groups)), d, p).sum(1))
+    return torch.cat(parts)
+
+
+def _weight_gradient(x: Tensor, g: Tensor, geometry: ConvGeometry) -> Tensor:
+    weight = x.new_empty(()).expand(geometry.weight_shape(x.shape[1], g.shape[1]))
+    _, stride, padding, dilation, groups = geometry
+    return torch.ops.aten.convolution_backward(
+        g, x, weight, None, stride, padding, dilation, False, [0], groups, [False, True, False]
+    )[1].contiguous()
+
+
+def conv_sample_grads(x: Tensor, g: Tensor, geometry: ConvGeometry) -> tuple[Tensor, Tensor]:
+    """Every gᵢ, contiguous `[B, *weight_shape]`, and the squared norms of those values `[B]`."""
+    samples = len(x)
+    # Side by side as groups of one image, the samples' gradients stay apart.
+    side_by_side = geometry._replace(groups=geometry.groups * samples)
+    grads = _weight_gradient(
+        widen(x).flatten(0, 1)[None], widen(g).flatten(0, 1)[None], side_by_side
+    ).unflatten(0, (samples, -1))
+    return grads, row_squares(grads.flatten(1))
+
+
+def conv_clipped_sum(
+    x: Tensor, g: Tensor, geometry: ConvGeometry, factors: Tensor, out: Tensor | None
+) -> Tensor:
+    """Σ cᵢgᵢ in the weight's shape, added to `out` (any strides) or else new and contiguous."""
+    total = _weight_gradient(*scale_smaller(x, g, factors), geometry)
+    return total if out is None else out.add_(total)

@@ -1,0 +1,60 @@
+"""Embeddings: int64 `ids [B,T]` and output gradients `g [B,T,d]`.
+
+Row v of gᵢ is the sum of the Gᵢ[t] with ids[i,t] = v. Tokens equal to `padding_idx` add nothing,
+whatever their gradient holds; -1 means that there is no such token.
+"""
+
+import torch
+from torch import Tensor
+
+from fastdp.kernels import numerics
+from fastdp.kernels.reference.factors import scaled
+from fastdp.kernels.reference.kept import row_squares
+from fastdp.kernels.reference.linear import sample_chunks
+from fastdp.kernels.reference.precision import widen
+
+
+def _without_padding(ids: Tensor, g: Tensor, padding_idx: int) -> Tensor:
+    return g if padding_idx < 0 else torch.where((ids != padding_idx)[..., None], g, 0)
+
+
+def embedding_norms(ids: Tensor, g: Tensor, padding_idx: int) -> Tensor:
+    """‖gᵢ‖², with each token's base margin: `[B]`. The cost follows T, not the vocabulary."""
+    samples, rows, d = g.shape
+    g = widen(_without_padding(ids, g, padding_idx)).reshape(samples * rows, d)
+    # Equal tokens of a sample share a slot: the first place of that token in sorted order.
+    ids = ids.contiguous()
+    slots = torch.searchsorted(ids.sort(1).values, ids)
+    slots = (slots + torch.arange(samples, device=ids.device)[:, None] * rows).flatten()
+    merged = g.new_zeros(g.shape).index_add_(0, slots, g)
+    s = g.new_zeros(len(g)).index_add_(0, slots, row_squares(g).sqrt())
+    return numerics.with_base_margin(row_squares(merged), s * s).view(samples, rows).sum(1)
+
+
+def embedding_clipped_sum(
+    ids: Tensor, g: Tensor, vocabulary: int, padding_idx: int, factors: Tensor, out: Tensor | None
+) -> Tensor:
+    """Σ cᵢgᵢ `[vocabulary, d]`, added to `out` (any strides) or else new and contiguous."""
+    rows = scaled(_without_padding(ids, g, padding_idx), factors).flatten(0, 1)
+    if out is None:
+        out = rows.new_zeros(vocabulary, g.shape[2])
+    return out.index_add_(0, ids.flatten(), rows)
+
+
+def tied_cross_terms(
+    ids: Tensor, g: Tensor, padding_idx: int, out_a: Tensor, out_g: Tensor
+) -> Tensor:
+    """What tying adds to the two squared norms of an embedding and a linear layer: `[B]`.
+
+    That is 2 Σₜₛ out_g[t, idₛ]·⟨out_a[t], g[s]⟩, plus the ghost margin of their joint rows, which
+    may cancel each other. `out_a` is `[B,T',d]` and `out_g` is `[B,T',vocabulary]`.
+    """
+    g = widen(_without_padding(ids, g, padding_idx))
+    (samples, rows, d), (_, out_rows, vocabulary) = g.shape, out_g.shape
+    parts = []
+    for i in sample_chunks(samples, rows * out_rows):
+        picked = out_g[i].gather(2, ids[i, None].expand(-1, out_rows, -1))
+        parts.append(2 * (picked * (widen(out_a[i]) @ g[i].mT)).sum((1, 2)))
+    cross = torch.cat(parts)
+    s = numerics.magnitude(row_squares(out_a), row_squares(out_g), d, vocabulary)
+    return numerics.with_base_margin(cross, (s + row_squares(g).sqrt().sum(1)).square())

@@ -1,0 +1,30 @@
+"""Applying clip factors to tensors whose first axis is the sample."""
+
+import torch
+from torch import Tensor
+
+from fastdp.kernels.reference.precision import widen
+
+
+def _along_samples(factors: Tensor, tensor: Tensor) -> Tensor:
+    return factors.reshape(-1, *[1] * (tensor.dim() - 1))
+
+
+def selected(tensor: Tensor, factors: Tensor) -> Tensor:
+    """`tensor`, widened, with zeros for the samples whose factor is zero: 0·NaN would be NaN."""
+    # Looking first saves a copy, but on an accelerator it would wait for the device.
+    if not (factors.is_cpu and bool(factors.all())):
+        tensor = torch.where(_along_samples(factors, tensor) != 0, tensor, 0)
+    return widen(tensor)
+
+
+def scaled(tensor: Tensor, factors: Tensor) -> Tensor:
+    """cᵢ·tensorᵢ, widened first so that the product is not rounded to 16 bits."""
+    return selected(tensor, factors) * _along_samples(factors, tensor)
+
+
+def scale_smaller(a: Tensor, g: Tensor, factors: Tensor) -> tuple[Tensor, Tensor]:
+    """Both operands of Σ cᵢGᵢᵀAᵢ, with the factors in the one that is cheaper to scale."""
+    if a.numel() < g.numel():
+        return scaled(a, factors), selected(g, factors)
+    return selected(a, factors), scaled(g, factors)

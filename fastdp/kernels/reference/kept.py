@@ -1,0 +1,42 @@
+"""Per-sample gradients that are held in full, `[B, ...]`, many tensors to a call."""
+
+import torch
+from torch import Tensor
+
+from fastdp.kernels import numerics
+from fastdp.kernels.reference.factors import selected
+from fastdp.kernels.reference.precision import widen
+
+
+def row_squares(rows: Tensor) -> Tensor:
+    """Sums of squares over the last axis."""
+    # Not `vector_norm`: on a CPU it adds in sequence, and loses 1e-4 over a million elements.
+    return widen(rows).square().sum(-1)
+
+
+def kept_norms(grads: list[Tensor]) -> Tensor:
+    """‖gᵢ‖² for each of N tensors, which share a dtype and may have any strides: `[N,B]`."""
+    return torch.stack([row_squares(grad.reshape(len(grad), -1)) for grad in grads])
+
+
+def kept_clipped_sums(
+    grads: list[Tensor], factors: Tensor, outs: list[Tensor] | None
+) -> list[Tensor]:
+    """Σ cᵢgᵢ for each tensor, added to `outs` (any strides) or else as new contiguous tensors."""
+    sums = [
+        (factors @ selected(grad, factors).reshape(len(grad), -1)).reshape(grad.shape[1:])
+        for grad in grads
+    ]
+    if outs is None:
+        return sums
+    return [out.add_(total) for out, total in zip(outs, sums, strict=True)]
+
+
+def clip_factors(squares: Tensor, max_norm: float) -> tuple[Tensor, Tensor]:
+    """From the parts `[N,B]` of the squared norms: min(1, C/‖gᵢ‖) and ‖gᵢ‖, each `[B]`.
+
+    The factor is zero where the squared norm is not finite, or is negative.
+    """
+    total = squares.sum(0)
+    factors = (max_norm / (total + numerics.total_floor(total.dtype)).sqrt()).clamp(max=1)
+    return torch.where(total.isfinite() & (total >= 0), factors, 0), total.sqrt()

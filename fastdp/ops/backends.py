@@ -1,0 +1,56 @@
+"""Chooses the backend that runs a kernel."""
+
+import functools
+import importlib
+import os
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from fastdp.errors import FastDPError
+from fastdp.kernels.kernel import Kernel
+
+_PACKAGES = {"native": "native", "triton": "triton", "torch": "reference"}
+# Triton is absent for CPUs, where only its interpreter runs: that takes FASTDP_BACKEND=triton.
+_PREFERENCE = {"cpu": ("native", "torch"), "cuda": ("native", "triton", "torch")}
+
+# The backend that last ran each kernel, for reports and for tests that must not see a fallback.
+last_used: dict[str, str] = {}
+
+
+def package(backend: str) -> ModuleType:
+    """A backend's package, imported on first use since Triton is slow to load."""
+    return importlib.import_module(f"fastdp.kernels.{_PACKAGES[backend]}")
+
+
+def requested() -> str:
+    return os.environ.get("FASTDP_BACKEND") or "auto"
+
+
+@functools.cache
+def candidates(name: str, device_type: str, request: str) -> tuple[tuple[str, Kernel], ...]:
+    """The backends that have kernel `name` for such a device, best first; the last takes all."""
+    if request == "auto":
+        preferred = _PREFERENCE.get(device_type, ("torch",))
+        order = [backend for backend in preferred if not package(backend).why_missing(device_type)]
+    elif request not in _PACKAGES:
+        raise ValueError(f"FASTDP_BACKEND must be auto, {', '.join(_PACKAGES)}; got {request!r}")
+    elif reason := package(request).why_missing(device_type):
+        raise FastDPError(
+            f"FASTDP_BACKEND={request} cannot run on {device_type}: {reason}. "
+            "Unset FASTDP_BACKEND to use what is available."
+        )
+    else:
+        order = list(dict.fromkeys([request, "torch"]))
+    tables = [(backend, package(backend).KERNELS) for backend in order]
+    return tuple((backend, kernels[name]) for backend, kernels in tables if name in kernels)
+
+
+def run(name: str, device: torch.device, *args: Any) -> Any:
+    """Runs kernel `name` on checked arguments."""
+    for backend, kernel in candidates(name, device.type, requested()):
+        if kernel.accepts(*args):
+            last_used[name] = backend
+            return kernel.run(*args)
+    raise AssertionError("the reference accepts every checked argument")
