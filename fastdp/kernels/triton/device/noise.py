@@ -1,0 +1,70 @@
+# ruff: noqa: ANN
+# mypy: ignore-errors
+"""Gaussian noise from the ChaCha20 stream that `reference/noise.py` defines."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def _rotate(x, BITS: tl.constexpr):
+    return (x << BITS) | (x >> (32 - BITS))
+
+
+@triton.jit
+def _quarter(a, b, c, d):
+    a += b
+    d = _rotate(d ^ a, 16)
+    c += d
+    b = _rotate(b ^ c, 12)
+    a += b
+    d = _rotate(d ^ a, 8)
+    c += d
+    return a, _rotate(b ^ c, 7), c, d
+
+
+@triton.jit
+def _halves(pair):
+    return pair.to(tl.uint32), (pair >> 32).to(tl.uint32)
+
+
+@triton.jit
+def _add(values, places, count, noise, divisor):
+    value = tl.load(values + places, places < count).to(tl.float32)
+    tl.store(values + places, tl.div_rn(value + noise, divisor), places < count)
+
+
+@triton.jit(do_not_specialize=["count", "first_tile", "k0", "k1", "k2", "k3", "nonce"])
+def add_gaussians(
+    values, count: tl.int64, std, divisor, first_tile: tl.int64,
+    k0: tl.int64, k1: tl.int64, k2: tl.int64, k3: tl.int64, nonce: tl.int64, BLOCKS: tl.constexpr,
+):  # fmt: skip
+    """values ← (values + std·z) / divisor. One program takes BLOCKS cipher blocks of 16 values."""
+    block = tl.program_id(0).to(tl.int64) * BLOCKS + tl.arange(0, BLOCKS)
+    wide, zero = tl.zeros((BLOCKS,), tl.int64), tl.zeros((BLOCKS,), tl.uint32)
+    x0, x1, x2, x3 = zero + 0x61707865, zero + 0x3320646E, zero + 0x79622D32, zero + 0x6B206574
+    x4, x5 = _halves(wide + k0)
+    x6, x7 = _halves(wide + k1)
+    x8, x9 = _halves(wide + k2)
+    x10, x11 = _halves(wide + k3)
+    x12, x13 = _halves((wide + first_tile) * 16 + block)
+    x14, x15 = _halves(wide + nonce)
+    start = (x0, x1, x2, x3, x4, x5, x6, x7, x8, x9, x10, x11, x12, x13, x14, x15)
+    for _ in range(10):
+        x0, x4, x8, x12 = _quarter(x0, x4, x8, x12)
+        x1, x5, x9, x13 = _quarter(x1, x5, x9, x13)
+        x2, x6, x10, x14 = _quarter(x2, x6, x10, x14)
+        x3, x7, x11, x15 = _quarter(x3, x7, x11, x15)
+        x0, x5, x10, x15 = _quarter(x0, x5, x10, x15)
+        x1, x6, x11, x12 = _quarter(x1, x6, x11, x12)
+        x2, x7, x8, x13 = _quarter(x2, x7, x8, x13)
+        x3, x4, x9, x14 = _quarter(x3, x4, x9, x14)
+    mixed = (x0, x1, x2, x3, x4, x5, x6, x7, x8, x9, x10, x11, x12, x13, x14, x15)
+    places = block // 16 * 256 + block % 16
+    for k in tl.static_range(8):
+        even, odd = mixed[2 * k] + start[2 * k], mixed[2 * k + 1] + start[2 * k + 1]
+        n = (even.to(tl.int64) << 8) | (odd & 0xFF).to(tl.int64)
+        radius = std * tl.sqrt_rn(-2 * tl.log((n.to(tl.float32) + 0.5) * 2.0**-40))
+        angle = ((odd >> 8).to(tl.float32) + 0.5) * (6.283185307179586 * 2.0**-24)
+        _add(values, places + 32 * k, count, radius * tl.cos(angle), divisor)
+        _add(values, places + 32 * k + 16, count, radius * tl.sin(angle), divisor)

@@ -1,0 +1,110 @@
+# ruff: noqa: ANN
+# mypy: ignore-errors
+"""Squared norms from a sample's rows, and their margins."""
+
+import triton
+import triton.language as tl
+
+from fastdp.kernels import numerics
+from fastdp.kernels.triton.device.tiles import load_tile, multiply_add
+
+GRAM_RUN = tl.constexpr(numerics.GRAM_RUN)
+CANCELLATION = tl.constexpr(numerics.CANCELLATION)
+BASE_MARGIN = tl.constexpr(numerics.BASE_ROUNDINGS * 2.0**-24)
+
+
+@triton.jit
+def _gram_tile(
+    operand, window, sample, group, left, right, T, width,
+    AXES: tl.constexpr, CHANNELS_LAST: tl.constexpr, PRECISION: tl.constexpr,
+    TILE: tl.constexpr, DEPTH: tl.constexpr,
+):  # fmt: skip
+    gram = tl.zeros((TILE, TILE), tl.float32)
+    for first in range(0, width, GRAM_RUN):
+        run = tl.zeros((TILE, TILE), tl.float32)
+        for k in range(first, tl.minimum(first + GRAM_RUN, width), DEPTH):
+            columns = tl.multiple_of(k, DEPTH) + tl.arange(0, DEPTH)
+            x = load_tile(
+                operand, window, sample, group, left, columns, T, width, AXES, CHANNELS_LAST
+            )
+            y = load_tile(
+                operand, window, sample, group, right, columns, T, width, AXES, CHANNELS_LAST
+            )
+            run = multiply_add(x, tl.trans(y), run, PRECISION)
+        gram += run
+    return gram
+
+
+@triton.jit(do_not_specialize=["T"])
+def ghost_tiles(
+    a, window, g, squares, magnitudes, T, d, p, groups, a_floor, g_floor,
+    AXES: tl.constexpr, CHANNELS_LAST: tl.constexpr, PRECISION: tl.constexpr,
+    TILE: tl.constexpr, DEPTH: tl.constexpr,
+):  # fmt: skip
+    """The terms of ⟨AAᵀ, GGᵀ⟩, `squares [B, groups, n(n+1)/2]`, and of S, `[B, groups, n]`.
+
+    One program takes one tile of the upper triangle of both Grams, which are n tiles wide.
+    """
+    program = tl.program_id(0).to(tl.int64)
+    n = tl.cdiv(T, TILE)
+    pairs = n.to(tl.int64) * (n + 1) // 2
+    matrix, pair = program // pairs, program % pairs
+    sample, group = matrix // groups, matrix % groups
+    # Diagonals that wrap around meet each unordered pair of tiles once.
+    i = (pair % n).to(tl.int32)
+    j = (i + (pair // n).to(tl.int32)) % n
+    left, right = i * TILE + tl.arange(0, TILE), j * TILE + tl.arange(0, TILE)
+    diagonal = left[:, None] == right[None, :]
+    a_gram = _gram_tile(
+        a, window, sample, group, left, right, T, d, AXES, CHANNELS_LAST, PRECISION, TILE, DEPTH
+    )
+    g_gram = _gram_tile(g, window, sample, group, left, right, T, p, 0, 0, PRECISION, TILE, DEPTH)
+    tl.store(squares + program, tl.sum(tl.sum(a_gram * g_gram, 1)) * tl.where(i == j, 1.0, 2.0))
+    if i == j:
+        a_norms = tl.sqrt_rn(tl.sum(tl.where(diagonal, a_gram, 0.0), 1) + a_floor)
+        g_norms = tl.sqrt_rn(tl.sum(tl.where(diagonal, g_gram, 0.0), 1) + g_floor)
+        tl.store(magnitudes + matrix * n + i, tl.sum(tl.where(left < T, a_norms * g_norms, 0.0)))
+
+
+@triton.jit
+def _row_norms(operand, sample, rows, T, width, floor, TILE: tl.constexpr, DEPTH: tl.constexpr):
+    total = tl.zeros((TILE, DEPTH), tl.float32)
+    for k in range(0, width, DEPTH):
+        x = load_tile(operand, None, sample, 0, rows, k + tl.arange(0, DEPTH), T, width, 0, 0)
+        total += x.to(tl.float32) * x.to(tl.float32)
+    return tl.sqrt_rn(tl.sum(total, 1) + floor)
+
+
+@triton.jit(do_not_specialize=["T"])
+def magnitude_tiles(
+    a, g, magnitudes, T, d, p, a_floor, g_floor, TILE: tl.constexpr, DEPTH: tl.constexpr
+):
+    """The terms of S = Σₜ‖Aₜ‖‖Gₜ‖, `[B, n]`. One program takes TILE rows of one sample."""
+    program = tl.program_id(0).to(tl.int64)
+    n = tl.cdiv(T, TILE)
+    sample, rows = program // n, program % n * TILE + tl.arange(0, TILE)
+    terms = _row_norms(a, sample, rows, T, d, a_floor, TILE, DEPTH)
+    terms *= _row_norms(g, sample, rows, T, p, g_floor, TILE, DEPTH)
+    tl.store(magnitudes + program, tl.sum(tl.where(rows < T, terms, 0.0)))
+
+
+@triton.jit
+def _total(values, count):
+    total = tl.zeros((128,), tl.float32)
+    for first in range(0, count, 128):
+        places = first + tl.arange(0, 128)
+        total += tl.load(values + places, places < count, other=0.0)
+    return tl.sum(total)
+
+
+@triton.jit(do_not_specialize=["square_terms", "magnitude_terms", "T"])
+def add_margins(squares, magnitudes, out, square_terms, magnitude_terms, T, gram_error):
+    """`numerics.with_ghost_margin` of the summed terms. One program takes one sample's group."""
+    matrix = tl.program_id(0).to(tl.int64)
+    square = _total(squares + matrix * square_terms, square_terms)
+    s = _total(magnitudes + matrix * magnitude_terms, magnitude_terms)
+    # Comparisons keep NaN, which tl.maximum would drop.
+    square = tl.where(square < 0, 0.0, square)
+    cancelled = s * s - CANCELLATION * T * square
+    cancelled = tl.where(cancelled < 0, 0.0, cancelled)
+    tl.store(out + matrix, square + BASE_MARGIN * (s * s) + gram_error * cancelled)

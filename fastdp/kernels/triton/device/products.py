@@ -1,0 +1,122 @@
+# ruff: noqa: ANN
+# mypy: ignore-errors
+"""Tiles of gᵢ = GᵢᵀAᵢ: kept, squared, or clipped and summed."""
+
+import triton
+import triton.language as tl
+
+from fastdp.kernels.triton.device.tiles import channel_and_tap, load_tile, multiply_add
+
+
+@triton.jit
+def _locate(d, p, TILE_P: tl.constexpr, TILE_D: tl.constexpr):
+    """Which `[p,d]` matrix this program works on, and its tile's outputs and inputs."""
+    across, down = tl.cdiv(d, TILE_D), tl.cdiv(p, TILE_P)
+    matrix, tile = tl.program_id(0) // (across * down), tl.program_id(0) % (across * down)
+    # Bands of eight tile rows, walked by column, let neighbouring programs share the L2 cache.
+    top, within = tile // (8 * across) * 8, tile % (8 * across)
+    height = tl.minimum(down - top, 8)
+    outputs = (top + within % height) * TILE_P + tl.arange(0, TILE_P)
+    inputs = within // height * TILE_D + tl.arange(0, TILE_D)
+    return matrix.to(tl.int64), outputs, inputs
+
+
+@triton.jit
+def _weight_columns(inputs, window, AXES: tl.constexpr, CHANNELS_LAST: tl.constexpr):
+    if AXES != 0 and CHANNELS_LAST:
+        channel, tap = channel_and_tap(inputs, window, CHANNELS_LAST)
+        inputs = channel * window[1] + tap
+    return inputs
+
+
+@triton.jit
+def _write(out, matrix, outputs, columns, inside, total, ADD: tl.constexpr):
+    """`out` is `(pointer, matrix stride, output stride, input stride)`."""
+    pointers = out[0] + matrix * out[1] + outputs.to(tl.int64)[:, None] * out[2]
+    pointers += columns.to(tl.int64)[None, :] * out[3]
+    if ADD:
+        total += tl.load(pointers, inside)
+    tl.store(pointers, total, inside)
+
+
+@triton.jit(do_not_specialize=["T"])
+def sample_tiles(
+    a, window, g, grads, mask, squares, T, d, p, groups,
+    AXES: tl.constexpr, CHANNELS_LAST: tl.constexpr, PRECISION: tl.constexpr,
+    TILE_P: tl.constexpr, TILE_D: tl.constexpr, DEPTH: tl.constexpr,
+):  # fmt: skip
+    """mask ⊙ gᵢ into `grads [B·groups,p,d]`, and its tiles' squared norms `[B, groups·tiles]`.
+
+    One program computes one tile of one sample's group. `grads` and `mask` may be None.
+    """
+    matrix, outputs, inputs = _locate(d, p, TILE_P, TILE_D)
+    sample, group = matrix // groups, matrix % groups
+    total = tl.zeros((TILE_P, TILE_D), tl.float32)
+    for t in range(0, T, DEPTH):
+        rows = t + tl.arange(0, DEPTH)
+        x = load_tile(g, window, sample, group, rows, outputs, T, p, 0, 0)
+        y = load_tile(a, window, sample, group, rows, inputs, T, d, AXES, CHANNELS_LAST)
+        total = multiply_add(tl.trans(x), y, total, PRECISION)
+    if mask is not None:
+        total *= load_tile(mask, None, 0, 0, outputs, inputs, p, d, 0, 0).to(tl.float32)
+    if grads is not None:
+        inside = (outputs < p)[:, None] & (inputs < d)[None, :]
+        columns = _weight_columns(inputs, window, AXES, CHANNELS_LAST)
+        _write(grads, matrix, outputs, columns, inside, total, False)
+    tl.store(squares + tl.program_id(0), tl.sum(tl.sum(total * total, 1)))
+
+
+@triton.jit(do_not_specialize=["B", "T", "share"])
+def clipped_tiles(
+    a, window, g, factors, out, B, T, share, d, p, groups, ADD: tl.constexpr,
+    AXES: tl.constexpr, CHANNELS_LAST: tl.constexpr, PRECISION: tl.constexpr,
+    TILE_P: tl.constexpr, TILE_D: tl.constexpr, DEPTH: tl.constexpr,
+):  # fmt: skip
+    """Σ cᵢGᵢᵀAᵢ over each `share` samples, into `out [splits·groups,p,d]`.
+
+    One program computes one tile of one split's group, and scales each sample's fp32 product.
+    """
+    matrix, outputs, inputs = _locate(d, p, TILE_P, TILE_D)
+    sample, group = matrix // groups * share, matrix % groups
+    steps = tl.cdiv(T, DEPTH)
+    total = tl.zeros((TILE_P, TILE_D), tl.float32)
+    product = tl.zeros((TILE_P, TILE_D), tl.float32)
+    t = 0
+    # One loop over samples and rows, so that loads run ahead across samples however short T is.
+    for _ in range(tl.minimum(share, B - sample) * steps):
+        rows = t + tl.arange(0, DEPTH)
+        x = load_tile(g, window, sample, group, rows, outputs, T, p, 0, 0)
+        y = load_tile(a, window, sample, group, rows, inputs, T, d, AXES, CHANNELS_LAST)
+        product = multiply_add(tl.trans(x), y, product, PRECISION)
+        finished = t + DEPTH >= T
+        if finished:
+            factor = tl.load(factors + sample)
+            total = tl.where(factor != 0, total + factor * product, total)
+            product = tl.zeros((TILE_P, TILE_D), tl.float32)
+        t = tl.where(finished, 0, t + DEPTH)
+        sample += finished.to(tl.int64)
+    inside = (outputs < p)[:, None] & (inputs < d)[None, :]
+    columns = _weight_columns(inputs, window, AXES, CHANNELS_LAST)
+    _write(out, matrix, outputs, columns, inside, total, ADD)
+
+
+@triton.jit(do_not_specialize=["B", "share"])
+def clipped_outer_products(
+    a, g, factors, out, B, share, d, p, ADD: tl.constexpr, PRECISION: tl.constexpr,
+    TILE_P: tl.constexpr, TILE_D: tl.constexpr, DEPTH: tl.constexpr,
+):  # fmt: skip
+    """(c ⊙ G)ᵀA where T is 1 and the operands' rows are the samples, into `out [splits,p,d]`.
+
+    One program computes one tile of one split. c ⊙ G stays in fp32's range: fp16 would underflow.
+    """
+    split, outputs, inputs = _locate(d, p, TILE_P, TILE_D)
+    total = tl.zeros((TILE_P, TILE_D), tl.float32)
+    last = tl.minimum((split + 1) * share, B)
+    for first in range(split * share, last, DEPTH):
+        samples = first + tl.arange(0, DEPTH)
+        factor = tl.load(factors + samples, samples < last, other=0.0)[:, None]
+        x = load_tile(g, None, 0, 0, samples, outputs, last, p, 0, 0).to(tl.float32)
+        y = load_tile(a, None, 0, 0, samples, inputs, last, d, 0, 0).to(tl.float32)
+        x, y = tl.where(factor != 0, factor * x, 0.0), tl.where(factor != 0, y, 0.0)
+        total = multiply_add(tl.trans(x), y, total, PRECISION)
+    _write(out, split, outputs, inputs, (outputs < p)[:, None] & (inputs < d)[None, :], total, ADD)

@@ -1,0 +1,79 @@
+# ruff: noqa: ANN
+# mypy: ignore-errors
+"""Loading and multiplying tiles, for linear layers and convolutions alike.
+
+An operand is `(pointer, sample stride, group stride, row stride, column stride)`. With a `window`
+its rows are the patches of an image: the column stride steps through channels, and the window is
+`(channels, taps, depth axis, height axis, width axis)`, where an axis is
+`(input size, output size, kernel size, stride, padding, dilation, memory stride)`.
+"""
+
+import triton
+import triton.language as tl
+
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
+
+@triton.jit
+def to_tf32(x):
+    """Rounds to nearest. Tensor cores would truncate, which shrinks every product."""
+    bits = (x.to(tl.uint32, bitcast=True) + 0x1000) >> 13 << 13
+    # The carry would turn the GPU's own NaN, 0x7FFFFFFF, into -0.
+    return tl.where(x == x, bits.to(tl.float32, bitcast=True), x)
+
+
+@triton.jit
+def multiply_add(x, y, total, PRECISION: tl.constexpr):
+    """total + x @ y. The TF32 roundings are spelt out, so the interpreter makes them too."""
+    if PRECISION == "tf32":
+        total = tl.dot(to_tf32(x), to_tf32(y), total, input_precision="tf32")
+    elif PRECISION == "tf32x3":
+        x_high, y_high = to_tf32(x), to_tf32(y)
+        total = tl.dot(to_tf32(x - x_high), y_high, total, input_precision="tf32")
+        total = tl.dot(x_high, to_tf32(y - y_high), total, input_precision="tf32")
+        total = tl.dot(x_high, y_high, total, input_precision="tf32")
+    elif INTERPRETED:
+        # The interpreter cannot multiply bf16, and widening is exact.
+        total = tl.dot(x.to(tl.float32), y.to(tl.float32), total, input_precision="ieee")
+    else:
+        total = tl.dot(x, y, total, input_precision="ieee")
+    return total
+
+
+@triton.jit
+def channel_and_tap(columns, window, CHANNELS_LAST: tl.constexpr):
+    """Patch columns are numbered so that neighbours are close in memory."""
+    if CHANNELS_LAST:
+        channel, tap = columns % window[0], columns // window[0]
+    else:
+        channel, tap = columns // window[1], columns % window[1]
+    return channel, tap
+
+
+@triton.jit
+def load_tile(
+    operand, window, sample, group, rows, columns, T, width,
+    AXES: tl.constexpr, CHANNELS_LAST: tl.constexpr,
+):  # fmt: skip
+    """`[rows, columns]` of one sample and group, zero past the edges. AXES is 0 for a matrix."""
+    start = operand[0] + sample * operand[1] + group * operand[2]
+    inside = (rows < T)[:, None] & (columns < width)[None, :]
+    if AXES == 0:
+        pointers = start + rows.to(tl.int64)[:, None] * operand[3]
+        pointers += columns.to(tl.int64)[None, :] * operand[4]
+    else:
+        channel, tap = channel_and_tap(columns, window, CHANNELS_LAST)
+        # A row part plus a column part: the tile itself needs no 64-bit multiplication.
+        row_offsets = tl.zeros(rows.shape, tl.int64)
+        column_offsets = channel.to(tl.int64) * operand[4]
+        for i in tl.static_range(AXES):
+            axis = window[4 - i]
+            corner = rows % axis[1] * axis[3] - axis[4]
+            shift = tap % axis[2] * axis[5]
+            place = corner[:, None] + shift[None, :]
+            inside &= (place >= 0) & (place < axis[0])
+            row_offsets += corner.to(tl.int64) * axis[6]
+            column_offsets += shift.to(tl.int64) * axis[6]
+            rows, tap = rows // axis[1], tap // axis[2]
+        pointers = (start + row_offsets)[:, None] + column_offsets[None, :]
+    return tl.load(pointers, inside, other=0.0)

@@ -1,0 +1,38 @@
+"""Embeddings, by sorting instead of atomics. `reference/embedding.py` specifies each function."""
+
+import torch
+from torch import Tensor
+
+from fastdp.kernels.triton.launch import cdiv, launch
+
+_TILE = 512
+
+
+def _runs(ids: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Along the last axis: the sorted tokens, where each came from, and where its run ends."""
+    tokens, places = ids.contiguous().sort(stable=True)
+    return tokens, places, torch.searchsorted(tokens, tokens, right=True)
+
+
+def embedding_norms(ids: Tensor, g: Tensor, padding_idx: int) -> Tensor:
+    B, T, d = g.shape
+    squares = g.new_zeros((B, T), dtype=torch.float32)
+    launch(
+        "embedding.run_squares", B * T, g.device, *_runs(ids), (g, *g.stride()), squares,
+        T, d, padding_idx, TILE=_TILE,
+    )  # fmt: skip
+    return squares.sum(1)
+
+
+def embedding_clipped_sum(
+    ids: Tensor, g: Tensor, vocabulary: int, padding_idx: int, factors: Tensor, out: Tensor | None
+) -> Tensor:
+    B, T, d = g.shape
+    if out is None:
+        out = g.new_zeros((vocabulary, d), dtype=torch.float32)
+    launch(
+        "embedding.run_sums", B * T * cdiv(d, _TILE), g.device, *_runs(ids.flatten()),
+        (g, *g.stride()), factors.contiguous(), (out, *out.stride()),
+        T, d, padding_idx, vocabulary, TILE=_TILE,
+    )  # fmt: skip
+    return out

@@ -1,0 +1,158 @@
+"""Launchers for layers whose gradient is GᵢᵀAᵢ in each group: linear and convolution."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastdp.kernels import numerics
+from fastdp.kernels.triton import configs
+from fastdp.kernels.triton.launch import cdiv, launch
+
+Operand = tuple[Tensor, int, int, int, int]
+
+
+class Layer(NamedTuple):
+    """One call of a layer. `device/tiles.py` describes operands and windows."""
+
+    a: Operand
+    g: Operand
+    B: int
+    T: int
+    d: int
+    p: int
+    tf32: bool
+    groups: int = 1
+    window: tuple[Any, ...] | None = None
+    axes: int = 0
+    channels_last: bool = False
+
+    @property
+    def device(self) -> torch.device:
+        return self.a[0].device
+
+    @property
+    def half(self) -> bool:
+        return self.a[0].dtype != torch.float32
+
+    @property
+    def floors(self) -> tuple[float, ...]:
+        return tuple(numerics.underflow_floor(n, torch.float32) for n in (self.d, self.p))
+
+    def empty(self, *shape: int) -> Tensor:
+        return torch.empty(shape, dtype=torch.float32, device=self.device)
+
+    def precision(self, may_round: bool) -> str:
+        """Plain TF32 only where the bound survives it: see docs/triton-kernels.md."""
+        if self.half or not self.tf32:
+            return "ieee"
+        return "tf32" if may_round else "tf32x3"
+
+    def options(self, may_round: bool) -> dict[str, Any]:
+        precision = self.precision(may_round)
+        return {"AXES": self.axes, "CHANNELS_LAST": self.channels_last, "PRECISION": precision}
+
+
+def _schedule(tiles: configs.Tiles) -> dict[str, int]:
+    return {"DEPTH": tiles.depth, "num_warps": tiles.warps, "num_stages": tiles.stages}
+
+
+def _product_options(tiles: configs.Tiles) -> dict[str, int]:
+    return {"TILE_P": tiles.height, "TILE_D": tiles.width, **_schedule(tiles)}
+
+
+def _gram_error(layer: Layer) -> float:
+    roundings = numerics.gram_roundings(layer.d) + numerics.gram_roundings(layer.p)
+    if layer.half:
+        # Tensor cores truncate as they add, which loses twice what rounding does.
+        roundings *= 2
+    elif layer.tf32:
+        # Three additions for each term, and 12 roundings of each Gram's products from the split.
+        roundings = 6 * roundings + 24
+    return roundings * numerics.unit_roundoff(torch.float32)
+
+
+def _with_margins(layer: Layer, squares: Tensor, magnitudes: Tensor, gram_error: float) -> Tensor:
+    out = layer.empty(len(squares))
+    launch(
+        "norms.add_margins", len(out), layer.device, squares, magnitudes, out,
+        squares.shape[1], magnitudes.shape[1], layer.T, gram_error, num_warps=1,
+    )  # fmt: skip
+    return out if layer.groups == 1 else out.view(layer.B, -1).sum(1)
+
+
+def ghost_norms(layer: Layer) -> Tensor:
+    tiles = configs.gram_tiles(layer.T, layer.half, layer.axes > 0)
+    matrices, n = layer.B * layer.groups, cdiv(layer.T, tiles.height)
+    squares, magnitudes = layer.empty(matrices, n * (n + 1) // 2), layer.empty(matrices, n)
+    launch(
+        "norms.ghost_tiles", squares.numel(), layer.device, layer.a, layer.window, layer.g,
+        squares, magnitudes, layer.T, layer.d, layer.p, layer.groups, *layer.floors,
+        **layer.options(may_round=False), TILE=tiles.height, **_schedule(tiles),
+    )  # fmt: skip
+    return _with_margins(layer, squares, magnitudes, _gram_error(layer))
+
+
+def _tile_squares(layer: Layer, grads: Tensor | None, mask: Tensor | None) -> Tensor:
+    tiles = configs.product_tiles(layer.T, layer.half, layer.axes > 0)
+    squares = layer.empty(layer.B, layer.groups * tiles.count(layer.p, layer.d))
+    launch(
+        "products.sample_tiles", squares.numel(), layer.device, layer.a, layer.window, layer.g,
+        None if grads is None else (grads, *grads.stride()),
+        None if mask is None else (mask, 0, 0, *mask.stride()),
+        squares, layer.T, layer.d, layer.p, layer.groups,
+        **layer.options(may_round=grads is not None), **_product_options(tiles),
+    )  # fmt: skip
+    return squares
+
+
+def sample_grads(layer: Layer) -> tuple[Tensor, Tensor]:
+    """`[B·groups,p,d]` and `[B]`."""
+    grads = layer.empty(layer.B * layer.groups, layer.p, layer.d)
+    return grads, _tile_squares(layer, grads, None).sum(1)
+
+
+def stream_norms(layer: Layer, mask: Tensor | None) -> Tensor:
+    """For a linear layer only."""
+    rows = 8
+    magnitudes = layer.empty(layer.B, cdiv(layer.T, rows))
+    launch(
+        "norms.magnitude_tiles", magnitudes.numel(), layer.device, layer.a, layer.g, magnitudes,
+        layer.T, layer.d, layer.p, *layer.floors, TILE=rows, DEPTH=128,
+    )  # fmt: skip
+    if mask is not None and mask.dtype != torch.bool:
+        magnitudes *= mask.abs().max()
+    elif mask is not None:
+        magnitudes *= mask.any()
+    return _with_margins(layer, _tile_squares(layer, None, mask), magnitudes, 0.0)
+
+
+def clipped_sum(
+    layer: Layer, factors: Tensor, shape: tuple[int, ...], out: Tensor | None
+) -> Tensor:
+    """Σ cᵢgᵢ in the weight's `shape`, added to `out` if there is one."""
+    B, T, d, p = layer.B, layer.T, layer.d, layer.p
+    tiles = configs.product_tiles(T, layer.half, layer.axes > 0)
+    programs = layer.groups * tiles.count(p, d)
+    share = configs.samples_per_split(B, T, programs)
+    splits = cdiv(B, share)
+    in_place = out is not None and splits == 1 and layer.axes == 0
+    sums = out[None] if out is not None and in_place else layer.empty(splits * layer.groups, p, d)
+    target = (factors.contiguous(), (sums, *sums.stride()))
+    options: dict[str, Any] = {"ADD": in_place, **_product_options(tiles)}
+    if T == 1 and layer.axes == 0:
+        a, g = ((x, 0, 0, step, column) for x, step, _, _, column in (layer.a, layer.g))
+        launch(
+            "products.clipped_outer_products", splits * programs, layer.device, a, g, *target,
+            B, share, d, p, PRECISION="tf32" if layer.half or layer.tf32 else "ieee", **options,
+        )  # fmt: skip
+    else:
+        launch(
+            "products.clipped_tiles", splits * programs, layer.device, layer.a, layer.window,
+            layer.g, *target, B, T, share, d, p, layer.groups,
+            **layer.options(may_round=False), **options,
+        )  # fmt: skip
+    if out is not None and in_place:
+        return out
+    total = sums.view(shape) if splits == 1 else sums.view(splits, *shape).sum(0)
+    return total if out is None else out.add_(total)
