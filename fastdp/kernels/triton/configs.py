@@ -33,7 +33,7 @@ def gram_tiles(T: int, half: bool, conv: bool) -> Tiles:
     """Patches' addresses and fp32 operands take registers that large tiles would need."""
     if conv:
         return GRAM_GENERAL
-    if T <= GRAM_SHORT.height:
+    if GRAM_SHORT.height >= T:
         return GRAM_SHORT
     return GRAM_HALF if half else GRAM_GENERAL
 

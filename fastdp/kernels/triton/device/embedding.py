@@ -1,4 +1,4 @@
-# ruff: noqa: ANN
+# ruff: noqa: ANN001, ANN201, ANN202
 # mypy: ignore-errors
 """Embeddings. Tokens arrive sorted, with the flat place `i·T + t` that each came from.
 

@@ -1,4 +1,4 @@
-# ruff: noqa: ANN
+# ruff: noqa: ANN001, ANN201
 # mypy: ignore-errors
 """Norms and clipped sums of per-sample gradients that are held in full."""
 

@@ -1,4 +1,4 @@
-# ruff: noqa: ANN
+# ruff: noqa: ANN001, ANN201, ANN202
 # mypy: ignore-errors
 """Gaussian noise from the ChaCha20 stream that `reference/noise.py` defines."""
 

@@ -1,4 +1,4 @@
-# ruff: noqa: ANN
+# ruff: noqa: ANN001, ANN201, ANN202
 # mypy: ignore-errors
 """Squared norms from a sample's rows, and their margins."""
 

@@ -1,4 +1,4 @@
-# ruff: noqa: ANN
+# ruff: noqa: ANN001, ANN201, ANN202
 # mypy: ignore-errors
 """Tiles of gᵢ = GᵢᵀAᵢ: kept, squared, or clipped and summed."""
 

@@ -1,4 +1,4 @@
-# ruff: noqa: ANN
+# ruff: noqa: ANN001, ANN201
 # mypy: ignore-errors
 """Loading and multiplying tiles, for linear layers and convolutions alike.
 
