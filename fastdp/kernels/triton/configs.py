@@ -24,7 +24,7 @@ class Tiles(NamedTuple):
 
 GRAM_SHORT = Tiles(16, 16, 64, 4, 2)
 GRAM_HALF = Tiles(64, 64, 32, 8, 3)
-GRAM_GENERAL = Tiles(32, 32, 32, 4, 2)
+GRAM_GENERAL = Tiles(32, 32, 16, 4, 2)
 PRODUCT_HALF = Tiles(128, 64, 32, 8, 3)
 PRODUCT_GENERAL = Tiles(64, 64, 16, 8, 2)
 

@@ -54,7 +54,8 @@ class Layer(NamedTuple):
 
 
 def _schedule(tiles: configs.Tiles) -> dict[str, int]:
-    return {"DEPTH": tiles.depth, "num_warps": tiles.warps, "num_stages": tiles.stages}
+    # Without a stated register limit, ptxas spills a few bytes to reach a higher occupancy.
+    return dict(DEPTH=tiles.depth, num_warps=tiles.warps, num_stages=tiles.stages, maxnreg=255)
 
 
 def _product_options(tiles: configs.Tiles) -> dict[str, int]:
