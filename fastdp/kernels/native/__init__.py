@@ -1,7 +1,21 @@
+"""The C++ and CUDA kernels of csrc/. Python allocates and the compiled module fills.
+
+Each function has the signature and the meaning of the reference function of the same name.
+"""
+
 from fastdp.kernels.kernel import Kernel
+from fastdp.kernels.native import conv, kept, linear, noise, normalization
+from fastdp.kernels.native.extension import describe, why_missing
 
-KERNELS: dict[str, Kernel] = {}
+__all__ = ["KERNELS", "describe", "why_missing"]
 
-
-def why_missing(device_type: str) -> str | None:
-    return "not built"
+KERNELS: dict[str, Kernel] = {
+    "linear_ghost_norms": Kernel(linear.linear_ghost_norms, linear.accepts_ghost),
+    "conv_sample_grads": Kernel(conv.conv_sample_grads, conv.accepts_conv),
+    "kept_norms": Kernel(kept.kept_norms, kept.accepts_norms),
+    "kept_clipped_sums": Kernel(kept.kept_clipped_sums, kept.accepts_sums),
+    "clip_factors": Kernel(kept.clip_factors, kept.accepts_factors),
+    "add_noise": Kernel(noise.add_noise, noise.accepts_noise),
+    "row_norm_backward": Kernel(normalization.row_norm_backward, normalization.accepts_norm),
+    "group_norm_backward": Kernel(normalization.group_norm_backward, normalization.accepts_norm),
+}

@@ -1,0 +1,22 @@
+// Compiled once for each instruction set, which FASTDP_ISA names. The kernels have internal linkage
+// and use no standard templates, so the linker cannot mix up the copies.
+#include "cpu/api.h"
+#include "cpu/conv.h"
+#include "cpu/ghost.h"
+#include "cpu/kept.h"
+#include "cpu/noise.h"
+#include "cpu/normalization.h"
+
+#define FASTDP_TABLE_NAMED(isa) const Kernels kernels_##isa = table(#isa)
+#define FASTDP_TABLE(isa) FASTDP_TABLE_NAMED(isa)
+
+namespace fastdp::cpu {
+
+static constexpr Kernels table(const char* isa) {
+  return {isa,       linear_ghost_norms, kept_norms,          kept_clipped_sums, clip_factors,
+          add_noise, row_norm_backward,  group_norm_backward, conv_sample_grads};
+}
+
+FASTDP_TABLE(FASTDP_ISA);
+
+}  // namespace fastdp::cpu

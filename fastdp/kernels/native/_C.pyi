@@ -1,0 +1,94 @@
+# Tensors are passed as addresses, and nothing is checked: see csrc/common/jobs.h for the layouts.
+from collections.abc import Sequence
+from typing import TypeAlias
+
+from fastdp.kernels.geometry import ConvGeometry
+
+_Ints: TypeAlias = Sequence[int]
+_Target: TypeAlias = tuple[int, int, int]  # CUDA device or -1, stream, CPU threads
+_Data: TypeAlias = tuple[int, int]  # address, dtype
+_Rows: TypeAlias = tuple[int, int, _Ints, _Ints]  # address, dtype, three sizes, three strides
+
+INTERFACE_DIGEST: str
+SOURCE_DIGEST: str
+OPENMP: bool
+
+def isa() -> str: ...
+def limit_isa(name: str, /) -> None: ...
+def why_cuda_unusable(device: int, /) -> str | None: ...
+def linear_ghost_norms(target: _Target, a: _Rows, g: _Rows, norms: int, /) -> None: ...
+def kept_norms(
+    target: _Target, grads: _Ints, dtype: int, sizes: _Ints, samples: int, norms: int, /
+) -> None: ...
+def kept_clipped_sums(
+    target: _Target,
+    grads: _Ints,
+    dtype: int,
+    sizes: _Ints,
+    samples: int,
+    factors: int,
+    sums: _Ints,
+    accumulate: bool,
+    /,
+) -> None: ...
+def clip_factors(
+    target: _Target,
+    squares: int,
+    parts: int,
+    samples: int,
+    max_norm: float,
+    factors: int,
+    norms: int,
+    /,
+) -> None: ...
+def add_noise(
+    target: _Target,
+    tensors: _Ints,
+    dtype: int,
+    sizes: _Ints,
+    std: float,
+    divisor: float,
+    key: _Ints,
+    nonce: int,
+    first_tile: int,
+    /,
+) -> None: ...
+def row_norm_backward(
+    target: _Target,
+    x: _Data,
+    g: _Data,
+    dx: _Data,
+    weight: int,
+    shape: _Ints,
+    parts: int,
+    eps: float,
+    centred: bool,
+    weight_grads: int,
+    bias_grads: int,
+    /,
+) -> None: ...
+def group_norm_backward(
+    target: _Target,
+    x: _Data,
+    g: _Data,
+    dx: _Data,
+    weight: int,
+    shape: _Ints,
+    groups: int,
+    eps: float,
+    weight_grads: int,
+    bias_grads: int,
+    /,
+) -> None: ...
+def conv_sample_grads(
+    target: _Target,
+    x: _Data,
+    shape: _Ints,
+    strides: _Ints,
+    g: _Rows,
+    g_shape: _Ints,
+    geometry: ConvGeometry,
+    grads: int,
+    norms: int,
+    /,
+) -> None: ...
