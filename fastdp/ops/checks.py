@@ -1,0 +1,85 @@
+"""Argument checks. Kernels work on raw pointers, so nothing may reach them without these."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+
+from fastdp.kernels.numerics import wide
+
+FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+
+def has_data(tensor: Tensor) -> bool:
+    return not (isinstance(tensor, FakeTensor) or tensor.is_meta) and tensor.numel() > 0
+
+
+def dense(name: str, tensor: Tensor, like: Tensor, dtypes: Sequence[torch.dtype] = FLOATS) -> None:
+    """An ordinary tensor of one of `dtypes`, on the device of `like`."""
+    if tensor.dtype not in dtypes:
+        raise TypeError(
+            f"{name} must have dtype {' or '.join(map(str, dtypes))}, not {tensor.dtype}"
+        )
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        raise TypeError(f"{name} must be a dense tensor, not a sparse or nested one")
+    if tensor.device != like.device:
+        raise ValueError(f"{name} is on device {tensor.device}, the others on {like.device}")
+
+
+def axes(name: str, tensor: Tensor, *names: str) -> None:
+    if tensor.dim() != len(names):
+        raise ValueError(f"{name} must have shape [{', '.join(names)}], not {list(tensor.shape)}")
+
+
+def shape(name: str, tensor: Tensor, expected: Sequence[int]) -> None:
+    if tensor.shape != tuple(expected):
+        raise ValueError(f"{name} must have shape {list(expected)}, not {list(tensor.shape)}")
+
+
+def factors(tensor: Tensor, data: Tensor) -> None:
+    dense("factors", tensor, data, (wide(data.dtype),))
+    shape("factors", tensor, data.shape[:1])
+
+
+def writable(name: str, tensor: Tensor) -> None:
+    if tensor.requires_grad and torch.is_grad_enabled():
+        raise ValueError(
+            f"{name} requires grad and cannot be written in place: use torch.no_grad()"
+        )
+    if tensor.is_contiguous():
+        return
+    reach = 0
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride <= reach:
+            raise ValueError(f"{name} has elements that share memory, as after expand(): clone it")
+        reach += (size - 1) * stride
+
+
+def apart(name: str, tensors: Sequence[Tensor]) -> None:
+    """Threads write the tensors of a list at the same time, so none may appear twice."""
+    addresses = [(tensor.device, tensor.data_ptr()) for tensor in tensors if has_data(tensor)]
+    if len(set(addresses)) < len(addresses):
+        raise ValueError(f"{name} holds the same memory twice")
+
+
+def accumulator(name: str, out: Tensor, data: Tensor, expected: Sequence[int]) -> None:
+    """Sums are held in fp32 (float64 for float64 data): 16 bits would lose small samples."""
+    dense(name, out, data, (wide(data.dtype),))
+    shape(name, out, expected)
+    writable(name, out)
+
+
+def positive(name: str, value: float, *, or_zero: bool = False) -> float:
+    if isinstance(value, bool | str | bytes) or not hasattr(value, "__float__"):
+        raise TypeError(f"{name} must be a number, not {type(value).__name__}")
+    if not math.isfinite(value) or value < 0 or (value == 0 and not or_zero):
+        least = "zero or more" if or_zero else "above zero"
+        raise ValueError(f"{name} must be finite and {least}, not {value}")
+    return float(value)
+
+
+def zeros(data: Tensor, *size: int) -> Tensor:
+    """What an op gives for empty data, and the shape and dtype of its result in any case."""
+    return data.new_zeros(size, dtype=wide(data.dtype))

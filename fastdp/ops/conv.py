@@ -1,0 +1,127 @@
+"""Ops for convolutions over one to three axes: input `[B,C,...]`, output gradients `[B,P,...]`.
+
+`kernel_size`, `stride`, `padding` and `dilation` have one entry for each spatial axis. Padding is
+with zeros and the same at both ends: for any other kind, pad the input first.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from fastdp.kernels.geometry import ConvGeometry
+from fastdp.ops import checks, formulas
+from fastdp.ops.checks import zeros
+from fastdp.ops.library import launch, launch_in_place, operator
+
+
+def _geometry(*settings: Any) -> ConvGeometry:
+    kernel_size, stride, padding, dilation = map(tuple, settings[:4])
+    return ConvGeometry(kernel_size, stride, padding, dilation, settings[4])
+
+
+def _with_geometry(formula: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args: formula(*args[:-5], _geometry(*args[-5:]))
+
+
+def _check(x: Tensor, g: Tensor, *settings: Any) -> tuple[ConvGeometry, tuple[int, ...]]:
+    """Returns the geometry and the weight's shape."""
+    checks.dense("activations", x, x)
+    checks.dense("output_grads", g, x, (x.dtype,))
+    if not 3 <= x.dim() <= 5 or g.dim() != x.dim():
+        raise ValueError(
+            "activations and output_grads must have shape [B, channels, ...] with the same one to "
+            f"three spatial axes, not {list(x.shape)} and {list(g.shape)}"
+        )
+    geometry = _geometry(*settings)
+    for name, values, least in zip(geometry._fields, settings, (1, 1, 0, 1), strict=False):
+        if len(values) != x.dim() - 2 or min(values) < least:
+            raise ValueError(f"{name} must be {x.dim() - 2} integers ≥ {least}, not {values}")
+    if geometry.groups < 1 or x.shape[1] % geometry.groups or g.shape[1] % geometry.groups:
+        raise ValueError(
+            f"groups={geometry.groups} must divide {x.shape[1]} input and {g.shape[1]} output "
+            "channels"
+        )
+    output_size = geometry.output_size(x.shape[2:])
+    if any(size < 1 for size in output_size):
+        raise ValueError(f"kernel_size {settings[0]} does not fit activations {list(x.shape)}")
+    checks.shape("output_grads", g, (x.shape[0], g.shape[1], *output_size))
+    return geometry, geometry.weight_shape(x.shape[1], g.shape[1])
+
+
+@operator(_with_geometry(formulas.conv_ghost_norms))
+def conv_ghost_norms(
+    activations: Tensor,
+    output_grads: Tensor,
+    kernel_size: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    groups: int,
+) -> Tensor:
+    """Squared norms ‖gᵢ‖² `[B]` from the Grams of the patches, raised by a margin for rounding."""
+    data = (activations, output_grads)
+    geometry, _ = _check(*data, kernel_size, stride, padding, dilation, groups)
+    samples = activations.shape[0]
+    return launch("conv_ghost_norms", data, (*data, geometry), lambda: zeros(activations, samples))
+
+
+@operator(_with_geometry(formulas.conv_sample_grads))
+def conv_sample_grads(
+    activations: Tensor,
+    output_grads: Tensor,
+    kernel_size: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    groups: int,
+) -> tuple[Tensor, Tensor]:
+    """The gradients gᵢ `[B, P, C/groups, *kernel_size]` and their squared norms `[B]`."""
+    data = (activations, output_grads)
+    geometry, shape = _check(*data, kernel_size, stride, padding, dilation, groups)
+    samples = activations.shape[0]
+    return launch(
+        "conv_sample_grads",
+        data,
+        (*data, geometry),
+        lambda: (zeros(activations, samples, *shape), zeros(activations, samples)),
+    )
+
+
+@operator(_with_geometry(formulas.conv_clipped_sum))
+def conv_clipped_sum(
+    activations: Tensor,
+    output_grads: Tensor,
+    factors: Tensor,
+    kernel_size: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    groups: int,
+) -> Tensor:
+    """Σ cᵢgᵢ in the weight's shape. A sample whose factor is zero adds exactly zero."""
+    data = (activations, output_grads)
+    geometry, shape = _check(*data, kernel_size, stride, padding, dilation, groups)
+    checks.factors(factors, activations)
+    args = (*data, geometry, factors, None)
+    return launch("conv_clipped_sum", data, args, lambda: zeros(activations, *shape))
+
+
+@operator(mutates=["out"])
+def conv_clip_accumulate_(
+    out: Tensor,
+    activations: Tensor,
+    output_grads: Tensor,
+    factors: Tensor,
+    kernel_size: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    groups: int,
+) -> None:
+    """`out += conv_clipped_sum(...)`, fused."""
+    data = (activations, output_grads)
+    geometry, shape = _check(*data, kernel_size, stride, padding, dilation, groups)
+    checks.factors(factors, activations)
+    checks.accumulator("out", out, activations, shape)
+    launch_in_place("conv_clipped_sum", data, (*data, geometry, factors, out), [out])

@@ -1,0 +1,101 @@
+"""Registers a Python function as `torch.ops.fastdp.<name>`, with its fake and its derivative."""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from fastdp.errors import FastDPError
+from fastdp.ops import backends
+from fastdp.ops.checks import has_data
+
+_library = torch.library.Library("fastdp", "FRAGMENT")
+Op = TypeVar("Op", bound=Callable[..., Any])
+Result = TypeVar("Result")
+
+
+def operator(
+    formula: Callable[..., Any] | None = None, mutates: Sequence[str] = ()
+) -> Callable[[Op], Op]:
+    """The decorated body checks its arguments and calls `launch`; it is also the op's fake.
+
+    `formula` takes the same arguments and states the result in differentiable PyTorch. It runs
+    only when the op is differentiated.
+    """
+
+    def register(body: Op) -> Op:
+        name = body.__name__
+        _library.define(
+            name + torch.library.infer_schema(body, mutates_args=mutates),
+            tags=(torch.Tag.pt2_compliant_tag,),
+        )
+        _library.impl(name, body, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"fastdp::{name}", body, lib=_library)
+        if not mutates:
+            _register_derivative(name, formula)
+        overload = getattr(torch.ops.fastdp, name).default
+
+        @functools.wraps(body)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return overload(*args, **kwargs)
+            except RuntimeError as error:
+                # The dispatcher reports arguments that miss the schema as a RuntimeError.
+                if f"Declaration: fastdp::{name}" not in str(error):
+                    raise
+                raise TypeError(f"{name}{inspect.signature(body)}: {error}") from None
+
+        return cast(Op, call)
+
+    return register
+
+
+def _register_derivative(name: str, formula: Callable[..., Any] | None) -> None:
+    def save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        # Lists of numbers stay whole: autograd expects one None for each.
+        leaves, ctx.structure = pytree.tree_flatten(inputs, is_leaf=_is_number_list)
+        ctx.save_for_backward(*(leaf if isinstance(leaf, Tensor) else None for leaf in leaves))
+        ctx.constants = [None if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+
+    def backward(ctx: Any, *cotangents: Any) -> Any:
+        if formula is None:
+            raise FastDPError(f"fastdp.ops.{name} has no derivative; detach its inputs.")
+        saved = list(enumerate(ctx.saved_tensors))
+        leaves = {i: ctx.constants[i] if tensor is None else tensor for i, tensor in saved}
+        variables = {i: t for i, t in saved if t is not None and t.is_floating_point()}
+
+        def results(values: dict[int, Tensor]) -> list[Tensor]:
+            arguments = pytree.tree_unflatten((leaves | values).values(), ctx.structure)
+            return pytree.tree_leaves(formula(*arguments))
+
+        pull_back = torch.func.vjp(results, variables)[1]
+        (grads,) = pull_back(pytree.tree_leaves(cotangents))
+        return pytree.tree_unflatten([grads.get(i) for i in leaves], ctx.structure)
+
+    torch.library.register_autograd(f"fastdp::{name}", backward, setup_context=save, lib=_library)
+
+
+def _is_number_list(value: Any) -> bool:
+    return isinstance(value, list) and not any(isinstance(item, Tensor) for item in value)
+
+
+def launch(
+    kernel: str, data: Sequence[Tensor], args: tuple[Any, ...], blank: Callable[[], Result]
+) -> Result:
+    """Runs `kernel` on `args`, unless a tensor of `data` is fake or empty: then gives `blank()`."""
+    for tensor in data:
+        if not has_data(tensor):
+            return blank()
+    return backends.run(kernel, data[0].device, *args)
+
+
+def launch_in_place(
+    kernel: str, data: Sequence[Tensor], args: tuple[Any, ...], written: Sequence[Tensor]
+) -> None:
+    launch(kernel, data, args, lambda: None)
+    # Compiled kernels write through raw pointers, which autograd's version counters do not see.
+    torch.autograd.graph.increment_version(written)

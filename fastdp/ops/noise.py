@@ -1,0 +1,74 @@
+"""In-place Gaussian noise from ChaCha20."""
+
+import hashlib
+import numbers
+import os
+import struct
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fastdp.kernels.reference.noise import first_tiles
+from fastdp.ops import checks
+from fastdp.ops.library import launch_in_place, operator
+
+
+def _key(seed: int | None) -> list[int]:
+    if seed is None:
+        key = os.urandom(32)
+    else:
+        key = hashlib.sha256(f"fastdp noise {seed}".encode()).digest()
+    return list(struct.unpack("<8I", key))
+
+
+def check_seed(seed: int | None) -> int | None:
+    if seed is None:
+        return None
+    if isinstance(seed, bool) or not isinstance(seed, numbers.Integral):
+        raise TypeError(f"seed must be an integer or None, not {type(seed).__name__}")
+    if not -(2**63) <= seed < 2**63:
+        raise ValueError(f"seed must fit a signed 64-bit integer, not {seed}")
+    return int(seed)
+
+
+def _in_memory_order(tensor: Tensor) -> Tensor:
+    if tensor.is_contiguous():
+        return tensor
+    return tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
+
+
+@operator(mutates=["tensors"])
+def add_noise_(
+    tensors: Sequence[Tensor],
+    std: float,
+    divisor: float = 1.0,
+    seed: int | None = None,
+    step: int = 0,
+) -> None:
+    """t ← (t + N(0, std²)) / divisor for every element of every tensor, in one pass.
+
+    Without a seed, each call takes a new 256-bit key from the operating system. With one, the
+    noise is a function of `seed` and `step`: never use the same pair twice. No two elements of a
+    call share noise.
+    """
+    checks.positive("std", std, or_zero=True)
+    checks.positive("divisor", divisor)
+    if step < 0:
+        raise ValueError(f"step must be zero or more, not {step}")
+    alike: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
+    for tensor in tensors:
+        checks.dense("each of tensors", tensor, tensor)
+        checks.writable("each of tensors", tensor)
+        if checks.has_data(tensor):
+            alike.setdefault((tensor.device, tensor.dtype), []).append(_in_memory_order(tensor))
+    checks.apart("tensors", tensors)
+    key, tile = _key(seed), 0
+    for group in alike.values():
+        # A view where the elements have no gaps between them, and otherwise a copy.
+        flat = [tensor.contiguous().view(-1) for tensor in group]
+        launch_in_place("add_noise", flat[:1], (flat, std, divisor, key, step, tile), group)
+        for tensor, noised in zip(group, flat, strict=True):
+            if not tensor.is_contiguous():
+                tensor.copy_(noised.view(tensor.shape))
+        tile += first_tiles(flat)[-1]
