@@ -1,0 +1,209 @@
+"""Joins a converted model to a backward pass."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fastdp import ops
+from fastdp.clipping import graph, outputs, passes, site
+from fastdp.clipping.objective import Objective
+from fastdp.clipping.probe import Prover
+from fastdp.clipping.reductions import ScalarObjective, find_reductions, refusal
+from fastdp.clipping.routes import ROUTES, STREAM, Plan, PlanEntry
+from fastdp.clipping.slots import Slots
+from fastdp.clipping.sums import GradientSums
+from fastdp.errors import FastDPError
+from fastdp.kernels.numerics import wide
+from fastdp.nn.attachment import Attachment
+from fastdp.nn.convert import check_model, convert
+from fastdp.nn.inspection import inspect_model
+from fastdp.ops.checks import positive
+
+
+def _one_of(name: str, value: str, choices: tuple[str, ...]) -> str:
+    if value not in choices:
+        raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}")
+    return value
+
+
+def _routes_by_layer(model: nn.Module, routes: str | Mapping[str, str] | None) -> dict[str, str]:
+    kinds = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+    layers = {name: module for name, module in model.named_modules() if isinstance(module, kinds)}
+    if isinstance(routes, str):
+        return dict.fromkeys(layers, _one_of("routes", routes, ROUTES))
+    if not isinstance(routes, Mapping | None):
+        raise TypeError(f"routes must be a string or a mapping, not {type(routes).__name__}")
+    for name, route in (routes or {}).items():
+        if name not in layers:
+            raise ValueError(f"routes names {name!r}, which is not a linear or conv layer")
+        if _one_of(f"routes[{name!r}]", route, ROUTES) == STREAM and not isinstance(
+            layers[name], nn.Linear
+        ):
+            raise ValueError(f"routes[{name!r}] is 'stream', which only linear layers have")
+    return dict(routes or {})
+
+
+class Clipper:
+    """Adds Σᵢ min(1, C/‖gᵢ‖)·gᵢ to `.grad`, where gᵢ is sample i's gradient.
+
+    Given that `losses[i]` depends on sample i alone, the result equals a loop over single samples
+    to rounding, or a `FastDPError` is raised. No sample adds more than C beyond rounding, and one
+    with a non-finite gradient adds nothing.
+
+    Args:
+        model: It is converted in place. A clipper that it already has is removed.
+        max_grad_norm: The bound C.
+        clipping: "flat": one norm over all trainable parameters.
+        schedule: "one_pass" holds each layer's record until the end of one backward pass.
+            "two_pass" takes the norms in a first pass and the sums in a second.
+        loss_reduction: Whether a scalar `loss.backward()` is of a "mean" or a "sum" over samples.
+        loss_scale: A constant that gradients are multiplied by during backward, against fp16
+            underflow. The clipper applies it and takes it out again: pass unscaled losses.
+        routes: Overrides the plan with "ghost", "keep" or "stream", for every layer that has that
+            route or as a mapping from layer names.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        max_grad_norm: float,
+        *,
+        clipping: str = "flat",
+        schedule: str = "one_pass",
+        loss_reduction: str = "mean",
+        loss_scale: float = 1.0,
+        routes: str | Mapping[str, str] | None = None,
+    ) -> None:
+        check_model(model)
+        self._max_grad_norm = positive("max_grad_norm", max_grad_norm)
+        self._loss_scale = positive("loss_scale", loss_scale)
+        _one_of("clipping", clipping, ("flat",))
+        self._two_pass = _one_of("schedule", schedule, ("one_pass", "two_pass")) == "two_pass"
+        self._loss_reduction = _one_of("loss_reduction", loss_reduction, ("mean", "sum"))
+        self._slots = Slots(site.new_channel(), _routes_by_layer(model, routes))
+        members = inspect_model(model)
+
+        self._model = convert(model)
+        self._attachment: Attachment | None = Attachment(
+            model, self._slots.channel, self._mark_outputs, self.remove
+        )
+        self._slots.update(members)
+        self._sums = GradientSums()
+        self._sums.taint(self._slots, "dates from before the Clipper, so it is not clipped")
+        self._prover = Prover(must_repeat=self._two_pass)
+        self._norms: Tensor | None = None
+
+    @property
+    def max_grad_norm(self) -> float:
+        return self._max_grad_norm
+
+    @property
+    def norms(self) -> Tensor | None:
+        """‖gᵢ‖ `[B]` before clipping, of the last backward. They are not private."""
+        return self._norms
+
+    @property
+    def plan(self) -> Plan:
+        """The route that each parameter last took. Print it for a table."""
+        return Plan(PlanEntry(slot.name, *slot.planned) for slot in self._slots if slot.planned)
+
+    def backward(self, losses: Tensor) -> None:
+        """Adds the clipped gradients of `losses`, `[B]` or `[B,1]`, to `.grad`.
+
+        Call it once for each physical batch.
+        """
+        if not isinstance(losses, Tensor):
+            raise TypeError(f"losses must be a tensor, not {type(losses).__name__}")
+        with torch._C.DisableTorchFunctionSubclass():
+            if losses.dim() == 0 or losses.shape[1:] not in ((), (1,)):
+                raise ValueError(
+                    f"losses must have shape [B] or [B, 1], one per sample, not "
+                    f"{list(losses.shape)}. Use reduction='none', and reduce within each sample."
+                )
+            self._refresh()
+            if losses.requires_grad:
+                self._clip(Objective(losses, len(losses), self._loss_scale, self._slots))
+            elif len(losses):
+                raise ValueError(
+                    "losses do not require grad: they are detached, were computed under "
+                    "torch.no_grad(), or depend on no trainable parameter"
+                )
+            else:
+                self._norms = losses.new_zeros(0, dtype=wide(losses.dtype))
+
+    def remove(self) -> None:
+        """Detaches the clipper. The model's layers are ordinary ones again."""
+        if self._attachment is not None:
+            self._attachment.remove()
+            self._slots.update([])
+            self._attachment = None
+
+    def _refresh(self) -> None:
+        """Checks the model as it is now: it may have been changed, unfrozen or put in training."""
+        if self._attachment is None:
+            raise FastDPError(
+                "This Clipper was removed, or a newer one took over its model. Use the new one, "
+                "with a DPOptimizer of its own."
+            )
+        self._slots.update(inspect_model(self._model))
+
+    def _mark_outputs(self, model: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        if not torch.compiler.is_compiling() and torch.is_grad_enabled():
+            batches = (len(x) for x in outputs.tensors_in((args, kwargs)) if x.dim())
+            call = outputs.ForwardCall(next(batches, None), self._scalar_backward)
+            outputs.mark(output, frozenset([call]))
+
+    def _scalar_backward(
+        self, loss: Tensor, calls: frozenset[outputs.ForwardCall], options: dict[str, Any]
+    ) -> bool:
+        if self._attachment is None:
+            return False
+        self._refresh()
+        samples, *other_sizes = {call.samples for call in calls}
+        seed = self._loss_scale * (max(samples or 1, 1) if self._loss_reduction == "mean" else 1)
+        objective = ScalarObjective(loss, samples or 0, seed, self._slots)
+        if not any(map(self._slots.get, objective.survey.leaves)):
+            return False
+        for option, value in options.items():
+            if value is not None and value is not False:
+                raise refusal(f"it was given {option}")
+        if samples is None or other_sizes or loss.numel() != 1:
+            raise refusal("it is not a scalar over one batch, the first axis of the model's input")
+        if samples > 1:
+            objective.reductions = find_reductions(loss, samples, self._loss_reduction)
+            if len(calls) > 1 and len(objective.reductions) > 1:
+                raise refusal(
+                    "it adds up several forward calls, whose samples may or may not differ"
+                )
+        self._clip(objective)
+        return True
+
+    def _clip(self, objective: Objective) -> None:
+        self._sums.check()
+        objective.check_leaves()
+        if not self._prover.covers(objective):
+            graph.refuse_reentrant_checkpoints(objective.survey)
+        with torch.no_grad():
+            self._prover.prove(objective)
+            if self._two_pass:
+                factors, norms = self._factors(passes.NormPass(objective).run(), objective)
+                with self._sums.writing(self._slots):
+                    passes.SumPass(objective, self._sums, factors).run()
+            else:
+                records = passes.RecordPass(objective).run()
+                with torch._C._AutoDispatchBelowAutograd():
+                    factors, norms = self._factors(passes.squared_norms(records), objective)
+                    with self._sums.writing(self._slots):
+                        self._sums.add(records, factors)
+            objective.write_input_grads()
+        self._norms = norms
+
+    def _factors(self, parts: list[Tensor], objective: Objective) -> tuple[Tensor, Tensor]:
+        """Clip factors for the scaled gradients, and the unscaled norms."""
+        root, scale = objective.root, self._loss_scale
+        parts = parts or [root.new_zeros(1, objective.samples, dtype=wide(root.dtype))]
+        squares = torch.cat([part.to(root.device) for part in parts])
+        factors, norms = ops.clip_factors(squares, self._max_grad_norm * scale)
+        return (factors, norms) if scale == 1 else (factors / scale, norms / scale)

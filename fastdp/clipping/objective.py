@@ -1,0 +1,59 @@
+"""The losses of one batch, as something that can be differentiated for any choice of samples."""
+
+import torch
+from torch import Tensor
+
+from fastdp.clipping import graph, site
+from fastdp.clipping.slots import Slots
+from fastdp.errors import FastDPError
+
+
+class Objective:
+    """`root` times `seed` is the sum of the samples' losses, times the loss scale."""
+
+    def __init__(self, root: Tensor, samples: int, seed: float, slots: Slots) -> None:
+        if seed > torch.finfo(root.dtype).max:
+            raise ValueError(
+                f"The losses are {root.dtype}, which cannot hold a scale of {seed:g}: compute "
+                "them in float32, or lower loss_scale."
+            )
+        self.root, self.samples, self.seed, self.slots = root, samples, seed, slots
+        self.survey = graph.survey(root)
+        self._input_grads: list[tuple[Tensor, Tensor]] = []
+
+    def check_leaves(self) -> None:
+        """Besides the model's parameters, only sample data may require a gradient."""
+        for leaf in self.survey.leaves:
+            if self.slots.get(leaf) is None and (
+                isinstance(leaf, torch.nn.Parameter) or leaf.shape[:1] != (self.samples,)
+            ):
+                raise FastDPError(
+                    f"The losses depend on a trainable tensor of shape {list(leaf.shape)} that is "
+                    "not a parameter of the clipper's model, and its gradient would not be "
+                    "clipped. Make it part of the model, freeze it or detach it."
+                )
+
+    def backward(
+        self, receiver: site.Receiver, *, only: Tensor | None = None, last: bool = False
+    ) -> None:
+        """Runs one pass, for the samples that are True in `only`. The `last` frees the graph."""
+        seeds = torch.full_like(self.root, self.seed)
+        if only is not None:
+            seeds = seeds * only.to(seeds.device).view_as(seeds)
+        leaves = self.survey.leaves
+        site.receivers[self.slots.channel] = receiver
+        try:
+            grads = torch.autograd.grad(
+                self.root, leaves, seeds, retain_graph=not last, allow_unused=True
+            )
+        finally:
+            del site.receivers[self.slots.channel]
+        if last:
+            pairs = zip(leaves, grads, strict=True)
+            self._input_grads = [(leaf, grad) for leaf, grad in pairs if grad is not None]
+
+    def write_input_grads(self) -> None:
+        """Inputs that require a gradient get the ordinary one: each row is one sample's own."""
+        for leaf, grad in self._input_grads:
+            unscaled = grad / self.seed
+            leaf.grad = unscaled if leaf.grad is None else leaf.grad + unscaled

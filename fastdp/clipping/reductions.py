@@ -1,0 +1,135 @@
+"""Finds the per-sample terms inside a scalar loss, or refuses the loss.
+
+A scalar can be clipped exactly if it is a constant-weighted sum of means (or sums) of batch-first
+terms. Anything else, such as a root of the mean or a division by a count of valid tokens, makes
+one sample's gradient depend on the others.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastdp.clipping import site
+from fastdp.clipping.objective import Objective
+from fastdp.errors import FastDPError
+
+_LINEAR = {"Add", "Sub", "Rsub", "Neg", "ToCopy", "Clone", "Alias", "View", "Squeeze"}
+_MEAN, _SUM = 1, 2  # As torch's loss functions number their reductions.
+
+
+def refusal(cause: str) -> FastDPError:
+    return FastDPError(
+        f"loss.backward() cannot clip this loss exactly: {cause}. Compute one loss per sample "
+        "(reduction='none') and call clipper.backward(losses)."
+    )
+
+
+def _operation(node: Any) -> str:
+    return node.name().rpartition("::")[2].partition("Backward")[0]
+
+
+def _input_shapes(node: Any) -> list[tuple[int, ...]]:
+    edges = node.next_functions
+    return [tuple(child._input_metadata[i].shape) for child, i in edges if child is not None]
+
+
+def _is_python_number(operand: Any) -> bool:
+    """Torch wraps a number in a tensor that, unlike any other, yields in type promotion."""
+    if not isinstance(operand, Tensor):
+        return True
+    narrow = torch.float16 if operand.is_floating_point() else torch.int8
+    promoted = torch.result_type(operand, torch.empty((), dtype=narrow))
+    return operand.dtype in (torch.float64, torch.int64) and promoted == narrow
+
+
+def _check_mean_divisor(node: Any) -> None:
+    if not _operation(node).startswith("NllLoss"):
+        return
+    if node._saved_weight is not None:
+        raise refusal("it is divided by the batch's total class weight, which depends on the data")
+    if (node._saved_target == node._saved_ignore_index).any():
+        raise refusal(
+            "it is averaged over the batch's valid tokens (ignore_index), a count that depends on "
+            "the data"
+        )
+
+
+def _check_reduction(node: Any, divisors: list[Any], samples: int, loss_reduction: str) -> None:
+    operation = _operation(node)
+    kind = {"Mean": _MEAN, "Sum": _SUM}.get(operation) or getattr(node, "_saved_reduction", None)
+    if kind not in (_MEAN, _SUM):
+        raise refusal(f"{operation} reduces it to a scalar, and not a mean or a sum")
+    shapes = _input_shapes(node)
+    if any(not shape or shape[0] % samples for shape in shapes):
+        raise refusal(
+            f"it reduces terms of shape {shapes} that do not split into {samples} samples"
+        )
+    if kind == _MEAN:
+        _check_mean_divisor(node)
+    elif loss_reduction == "mean":
+        # A sum that is divided by the number of its samples or terms is a mean.
+        shape = shapes[0]
+        counts = {samples, shape[0], math.prod(shape), math.prod(shape[:1] + shape[2:])}
+        matches = [i for i, divisor in enumerate(divisors) if float(divisor) in counts]
+        if matches:
+            kind, divisors = _MEAN, divisors[: matches[-1]] + divisors[matches[-1] + 1 :]
+    if not all(map(_is_python_number, divisors)):
+        raise refusal("it is divided by a tensor, such as a count of valid tokens")
+    if (kind == _MEAN) != (loss_reduction == "mean"):
+        found = "mean" if kind == _MEAN else "sum"
+        raise refusal(f"it is a {found} over samples, but loss_reduction={loss_reduction!r}")
+
+
+def find_reductions(loss: Tensor, samples: int, loss_reduction: str) -> set[Any]:
+    """The graph's nodes that turn per-sample terms into scalars."""
+    reductions = set()
+    waiting: list[tuple[Any, list[Any]]] = [(loss.grad_fn, [])]
+    while waiting:
+        node, divisors = waiting.pop()
+        operation, shapes = _operation(node), _input_shapes(node)
+        if any(math.prod(shape) != 1 for shape in shapes):
+            _check_reduction(node, divisors, samples, loss_reduction)
+            reductions.add(node)
+            continue
+        if operation == "Div" and len(shapes) == 1 and node.next_functions[0][0] is not None:
+            divisors = [*divisors, node._saved_other]
+        elif operation == "Mul" and len(shapes) == 1:
+            factor = node._saved_other if node.next_functions[0][0] else node._saved_self
+            if not _is_python_number(factor):
+                raise refusal(
+                    "it is multiplied by a tensor, as a GradScaler does. Write constant weights "
+                    "as Python numbers, and scale fp16 losses with Clipper(loss_scale=...)"
+                )
+        elif operation not in _LINEAR:
+            raise refusal(f"{operation} is applied after the samples have been added up")
+        waiting += [(child, divisors) for child, _ in node.next_functions if child is not None]
+    return reductions
+
+
+class ScalarObjective(Objective):
+    """Switches samples off where their terms enter the reductions."""
+
+    reductions: set[Any]
+
+    def backward(
+        self, receiver: site.Receiver, *, only: Tensor | None = None, last: bool = False
+    ) -> None:
+        if only is None:
+            return super().backward(receiver, last=last)
+
+        def switch_off(grads: tuple[Tensor | None, ...], _: Any) -> tuple[Tensor | None, ...]:
+            return tuple(
+                None
+                if grad is None
+                else (grad.reshape(len(only), -1) * only.to(grad.device)[:, None]).view(grad.shape)
+                for grad in grads
+            )
+
+        hooks = [node.register_hook(switch_off) for node in self.reductions]
+        try:
+            super().backward(receiver, last=last)
+        finally:
+            for hook in hooks:
+                hook.remove()

@@ -1,0 +1,132 @@
+"""What each kind of site computes: its output, its input gradient and its records."""
+
+import math
+from typing import NamedTuple, Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fastdp import ops
+from fastdp.clipping.records import ConvRecord, EmbeddingRecord, KeptRecord, LinearRecord, Record
+from fastdp.kernels.numerics import wide
+
+# Whether the input, the weight and the bias need a gradient.
+Needs = tuple[bool, ...]
+# The input's gradient and the records of weight and bias. What is not needed may be None.
+Backward = tuple[Tensor | None, Record | None, Record | None]
+
+
+class Rule(Protocol):
+    """The first axis of the input and of the output is the sample."""
+
+    @property
+    def follows_autocast(self) -> bool:
+        """Whether autocast lowers the operands. The site then casts them, for both directions."""
+
+    def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor: ...
+
+    def backward(self, g: Tensor, x: Tensor, weight: Tensor, needs: Needs) -> Backward: ...
+
+
+def _as_rows(tensor: Tensor, feature_axes: int = 1) -> Tensor:
+    """`[B, ..., *features]` as `[B,T,d]`."""
+    shape = tensor.shape
+    split = len(shape) - feature_axes
+    return tensor.reshape(shape[0], math.prod(shape[1:split]), math.prod(shape[split:]))
+
+
+def _as_pixels(tensor: Tensor) -> Tensor:
+    return tensor.reshape(*tensor.shape[:2], math.prod(tensor.shape[2:]))
+
+
+class LinearRule(NamedTuple):
+    follows_autocast: bool = True
+
+    def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return F.linear(x, weight, bias)
+
+    def backward(self, g: Tensor, x: Tensor, weight: Tensor, needs: Needs) -> Backward:
+        rows = _as_rows(g)
+        bias = None
+        if needs[2]:
+            bias = KeptRecord(g if g.dim() == 2 else rows.sum(1, dtype=wide(g.dtype)))
+        record = LinearRecord(_as_rows(x), rows) if needs[1] else None
+        return g @ weight if needs[0] else None, record, bias
+
+
+class ConvRule(NamedTuple):
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+    groups: int
+    follows_autocast: bool = True
+
+    def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        convolve = (F.conv1d, F.conv2d, F.conv3d)[len(self.stride) - 1]
+        return convolve(x, weight, bias, self.stride, self.padding, self.dilation, self.groups)
+
+    def backward(self, g: Tensor, x: Tensor, weight: Tensor, needs: Needs) -> Backward:
+        geometry = (self.stride, self.padding, self.dilation)
+        input_grad = None
+        if needs[0]:
+            input_grad = torch.ops.aten.convolution_backward.default(
+                g, x, weight, None, *geometry, False, [0], self.groups, [True, False, False]
+            )[0]
+        settings = (*weight.shape[2:], *self.stride, *self.padding, *self.dilation, self.groups)
+        bias = KeptRecord(_as_pixels(g).sum(2, dtype=wide(g.dtype))) if needs[2] else None
+        return input_grad, ConvRecord(x, g, settings=settings), bias
+
+
+class EmbeddingRule(NamedTuple):
+    padding_idx: int  # Or -1.
+    follows_autocast: bool = False
+
+    def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return F.embedding(x, weight)
+
+    def backward(self, g: Tensor, x: Tensor, weight: Tensor, needs: Needs) -> Backward:
+        ids = x.reshape(x.shape[0], math.prod(x.shape[1:])).long()
+        settings = (weight.shape[0], self.padding_idx)
+        return None, EmbeddingRecord(ids, _as_rows(g), settings=settings), None
+
+
+class RowNormRule(NamedTuple):
+    """LayerNorm if `centred`, else RMSNorm."""
+
+    eps: float
+    centred: bool
+    follows_autocast: bool = False
+
+    def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if self.centred:
+            return F.layer_norm(x, weight.shape, weight, bias, self.eps)
+        return F.rms_norm(x, list(weight.shape), weight, self.eps)
+
+    def backward(self, g: Tensor, x: Tensor, weight: Tensor, needs: Needs) -> Backward:
+        axes, shape = weight.dim(), (x.shape[0], *weight.shape)
+        input_grad, weight_grads, bias_grads = ops.row_norm_backward(
+            _as_rows(x, axes), _as_rows(g, axes), weight.flatten(), self.eps, self.centred
+        )
+        records = KeptRecord(weight_grads.view(shape)), KeptRecord(bias_grads.view(shape))
+        return input_grad.view(x.shape), *records
+
+
+class GroupNormRule(NamedTuple):
+    """GroupNorm, or InstanceNorm if `groups` is None."""
+
+    eps: float
+    groups: int | None
+    follows_autocast: bool = False
+
+    def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        # torch's instance norm cannot take the empty batch that Poisson sampling may draw.
+        if self.groups is None and x.shape[0] > 0:
+            return F.instance_norm(x, weight=weight, bias=bias, eps=self.eps)
+        return F.group_norm(x, self.groups or weight.shape[0], weight, bias, self.eps)
+
+    def backward(self, g: Tensor, x: Tensor, weight: Tensor, needs: Needs) -> Backward:
+        input_grad, weight_grads, bias_grads = ops.group_norm_backward(
+            _as_pixels(x), _as_pixels(g), weight, self.groups or weight.shape[0], self.eps
+        )
+        return input_grad.view(x.shape), KeptRecord(weight_grads), KeptRecord(bias_grads)

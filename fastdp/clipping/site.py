@@ -1,0 +1,142 @@
+"""The site contract: a call where parameters meet sample data.
+
+A site's forward is the ordinary one. Its backward returns the input gradient, returns no gradient
+to its parameters, and hands their records to whichever pass is running. The forward does not know
+the mode, so one graph, compiled or checkpointed, serves all five:
+
+    pass through   no pass is running: only the input gradient is computed
+    probe          `probe.ProbePass` sees which samples' rows answer
+    record         `passes.RecordPass` holds the records until the clip factors are known
+    norm only      `passes.NormPass` takes their norms and drops them
+    sum            `passes.SumPass` adds them, clipped, to the sums
+"""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch._functorch.config
+from torch import Tensor
+from torch._library.effects import EffectType
+from torch.nn.parallel import DistributedDataParallel
+
+from fastdp.clipping import records
+from fastdp.clipping.records import Record
+from fastdp.clipping.rules import Rule
+from fastdp.errors import FastDPError
+
+# Takes a parameter, its record and the site's output gradients.
+Receiver = Callable[[Tensor, Record, Tensor], None]
+
+# A channel is a clipper's number: an integer can be a constant of a compiled graph.
+new_channel = itertools.count(1).__next__
+# The running pass of each channel.
+receivers: dict[int, Receiver] = {}
+
+DDP_REFUSAL = (
+    "DistributedDataParallel (DDP) is not supported: its reducer would replace the clipped sum. "
+    "Train the unwrapped model in one process."
+)
+
+
+@torch.library.custom_op("fastdp::_deliver", mutates_args=())
+def _deliver_from_graph(
+    channel: int,
+    parameter: Tensor,
+    kind: str,
+    tensors: Sequence[Tensor],
+    settings: Sequence[int],
+    output_grads: Tensor,
+) -> None:
+    if receive := receivers.get(channel):
+        # A compiled graph reuses its buffers as soon as an op has returned.
+        copies = [tensor.clone() for tensor in tensors]
+        receive(parameter, getattr(records, kind)(*copies, settings=settings), output_grads)
+
+
+_deliver_from_graph.register_fake(lambda *args: None)
+# An effect is neither dropped as dead code nor merged with an identical call.
+_deliver_from_graph.register_effect(EffectType.ORDERED)
+
+
+@torch.compiler.assume_constant_result
+def _allow_repeated_backward() -> bool:
+    """A compiled backward that is given its saved tensors to overwrite cannot run twice."""
+    torch._functorch.config.donated_buffer = False
+    return True
+
+
+def _deliver(channel: int, parameter: Tensor, record: Record, output_grads: Tensor) -> None:
+    if torch.compiler.is_compiling():
+        tensors, settings = list(record.tensors), list(record.settings)
+        kind = type(record).__name__
+        _deliver_from_graph(channel, parameter, kind, tensors, settings, output_grads)
+    elif receive := receivers.get(channel):
+        receive(parameter, record, output_grads)
+
+
+class Site(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        channel: int,
+        rule: Rule,
+        lowered: torch.dtype | None,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+    ) -> Tensor:
+        # Not among the saved tensors, which checkpointing replaces with other objects.
+        ctx.channel, ctx.rule, ctx.parameters = channel, rule, (weight, bias)
+        if lowered is not None:
+            weight, bias = weight.to(lowered), None if bias is None else bias.to(lowered)
+        ctx.save_for_backward(x, weight)
+        output = rule.forward(x, weight, bias)
+        # Autograd forbids in-place changes to a view that a custom function returns.
+        return output if torch.compiler.is_compiling() else output.detach()
+
+    @staticmethod
+    def backward(ctx: Any, output_grads: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            raise FastDPError(
+                "create_graph=True reached a DP layer, as in a gradient penalty. Second "
+                "derivatives are not clipped: leave that term out, or call clipper.remove()."
+            )
+        needs = ctx.needs_input_grad[3:]
+        x, weight = ctx.saved_tensors
+        input_grad, *left = ctx.rule.backward(output_grads, x, weight, needs)
+        for parameter, record, needed in zip(ctx.parameters, left, needs[1:], strict=True):
+            if needed:
+                _deliver(ctx.channel, parameter, record, output_grads)
+        return None, None, None, input_grad if needs[0] else None, None, None
+
+
+def is_site(weight: Tensor | None, bias: Tensor | None) -> bool:
+    """Whether a call with these tensors is a site. If not, it is the ordinary function.
+
+    A weight that is computed from parameters makes no site. Its ordinary gradient then reaches
+    those parameters, where it is refused.
+    """
+    if weight is None or not torch.is_grad_enabled():
+        return False
+    trainable = [t for t in (weight, bias) if t is not None and t.requires_grad]
+    return len(trainable) > 0 and all(isinstance(t, torch.nn.Parameter) for t in trainable)
+
+
+def run_site(channel: int, rule: Rule, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if DistributedDataParallel._active_ddp_module is not None:
+        raise FastDPError(DDP_REFUSAL)
+    if torch.compiler.is_compiling():
+        _allow_repeated_backward()
+    lowered, device_type = None, x.device.type
+    if (
+        rule.follows_autocast
+        and device_type != "meta"
+        and torch.is_autocast_enabled(device_type)
+        and x.is_floating_point()
+        and torch.float64 not in (x.dtype, weight.dtype)
+    ):
+        lowered = torch.get_autocast_dtype(device_type)
+        x = x.to(lowered)
+    return Site.apply(channel, rule, lowered, x, weight, bias)

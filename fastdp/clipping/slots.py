@@ -1,0 +1,92 @@
+"""What a clipper knows about each parameter of its model."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastdp.clipping import site
+from fastdp.errors import FastDPError
+
+
+class Member(NamedTuple):
+    """One place where a model holds a parameter."""
+
+    parameter: torch.nn.Parameter
+    module_name: str
+    attribute: str
+    module: torch.nn.Module
+
+
+class Slot:
+    """A parameter, with the guard that keeps every ordinary gradient away from its `.grad`."""
+
+    def __init__(self, member: Member, channel: int, route: str | None) -> None:
+        self.parameter = member.parameter
+        self.name = ".".join(filter(None, (member.module_name, member.attribute)))
+        self.is_weight = member.attribute == "weight"
+        self.wanted_route = route
+        # Whether it is used at several sites, so that its records must wait for each other.
+        self.shared = False
+        # The route that it last took, and the bytes held for each sample.
+        self.planned: tuple[str, int] | None = None
+        # A frozen parameter takes no hook, yet it may be unfrozen at any time.
+        trainable = self.parameter.requires_grad
+        self.parameter.requires_grad_(True)
+        self.guard = self.parameter.register_hook(_Guard(self.name, member.module, channel))
+        self.parameter.requires_grad_(trainable)
+
+
+class _Guard:
+    """Autograd calls this whenever it wants the parameter's gradient: with None from a site."""
+
+    # Tells torch.save that it need not warn about dropping this hook.
+    __torch_unserializable__ = True
+
+    def __init__(self, name: str, module: torch.nn.Module, channel: int) -> None:
+        self.name, self.owner, self.channel = name, type(module).__name__, channel
+
+    def __call__(self, grad: Tensor | None) -> None:
+        if self.channel not in site.receivers:
+            raise FastDPError(
+                f"A backward pass that fastdp cannot clip reached parameter {self.name!r}. "
+                "loss.backward() clips only a loss computed from what the uncompiled model(...) "
+                "returned. Use clipper.backward(losses) with one loss per sample, or call "
+                "clipper.remove() for ordinary gradients."
+            )
+        if grad is not None:
+            raise FastDPError(
+                f"Parameter {self.name!r} (of a {self.owner}) is used outside a DP layer, so its "
+                "gradient cannot be clipped per sample. That happens in a module that fastdp has "
+                "no layer for, in one added after the Clipper was made, and when a weight is used "
+                "directly or through a parametrization. Freeze it, use it only by calling a "
+                "supported layer, or make a new Clipper; put weight decay in the optimizer."
+            )
+
+
+class Slots:
+    """The slots of a model's parameters, kept in step with the model."""
+
+    def __init__(self, channel: int, routes: dict[str, str]) -> None:
+        self.channel, self._routes = channel, routes
+        self._by_id: dict[int, Slot] = {}
+
+    def __iter__(self) -> Iterator[Slot]:
+        return iter(self._by_id.values())
+
+    def get(self, tensor: Tensor) -> Slot | None:
+        return self._by_id.get(id(tensor))
+
+    def update(self, members: Iterable[Member]) -> None:
+        current: dict[int, Slot] = {}
+        for member in members:
+            key, route = id(member.parameter), self._routes.get(member.module_name)
+            if key in current:
+                current[key].shared = True
+                current[key].wanted_route = current[key].wanted_route or route
+            else:
+                current[key] = self._by_id.get(key) or Slot(member, self.channel, route)
+        for key in self._by_id.keys() - current.keys():
+            self._by_id[key].guard.remove()
+        self._by_id = current

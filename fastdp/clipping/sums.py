@@ -1,0 +1,108 @@
+"""The clipped sums: `.grad` itself, or an fp32 tensor behind the `.grad` of a 16-bit parameter."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastdp import ops
+from fastdp.clipping.records import KeptRecord, Record
+from fastdp.clipping.slots import Slot
+from fastdp.errors import FastDPError
+from fastdp.kernels.numerics import wide
+
+
+class _Unrounded(NamedTuple):
+    total: Tensor
+    grad: Tensor
+    version: int
+
+
+class GradientSums:
+    def __init__(self) -> None:
+        self._unrounded: dict[Slot, _Unrounded] = {}
+        # Gradients that must be cleared before they are used, each with the reason.
+        self._tainted: dict[Slot, tuple[Tensor, str]] = {}
+
+    def taint(self, slots: Iterable[Slot], reason: str) -> None:
+        for slot in slots:
+            if slot.parameter.grad is not None:
+                self._tainted[slot] = slot.parameter.grad, reason
+
+    def check(self) -> None:
+        for slot, (grad, reason) in self._tainted.items():
+            if slot.parameter.grad is grad and grad.to_dense().any():
+                raise FastDPError(
+                    f"The gradient of parameter {slot.name!r} {reason}. Call zero_grad() first."
+                )
+        self._tainted.clear()
+
+    @contextlib.contextmanager
+    def writing(self, slots: Iterable[Slot]) -> Iterator[None]:
+        """If the block fails, the sums of `slots` are refused until they are cleared."""
+        try:
+            yield
+        except BaseException:
+            self.taint(slots, "was left half written by a call that failed")
+            raise
+
+    def total(self, slot: Slot) -> Tensor | None:
+        """The sum so far in the wide dtype, to be changed in place and then published."""
+        grad, held = slot.parameter.grad, self._unrounded.pop(slot, None)
+        if grad is None:
+            return None
+        if grad.is_sparse:
+            grad = grad.to_dense()
+        if held is not None and held.grad is grad and held.version == grad._version:
+            # Writes through `.data` leave the version as it was, so the values are compared too.
+            total = held.total.to(grad.device)
+            return torch.where(total.to(grad.dtype) == grad, total, grad).to(wide(grad.dtype))
+        return grad.to(wide(grad.dtype))
+
+    def publish(self, slot: Slot, total: Tensor, *, final: bool = False) -> None:
+        """Makes `total` the parameter's `.grad`. Unless `final`, more may be added to it."""
+        parameter = slot.parameter
+        grad = parameter.grad
+        if total is grad:
+            return
+        if total.dtype == parameter.dtype and total.stride() == parameter.stride():
+            parameter.grad = total
+            return
+        # Fused optimizers need a gradient that is laid out like its parameter.
+        if grad is None or grad.is_sparse:
+            parameter.grad = grad = torch.empty_like(parameter)
+        grad.copy_(total)
+        if total.dtype != grad.dtype and not final:
+            self._unrounded[slot] = _Unrounded(total, grad, grad._version)
+
+    def add(self, records: dict[Slot, Record], factors: Tensor) -> None:
+        """Adds Σ cᵢgᵢ to each parameter's sum, and empties `records` to free them as it goes."""
+        kept: dict[tuple[object, ...], list[tuple[Slot, Tensor, Tensor | None]]] = {}
+        while records:
+            slot, record = records.popitem()
+            total, data = self.total(slot), record.tensors[-1]
+            if isinstance(record, KeptRecord):
+                data = record.tensors[0]
+                kind = (data.device, data.dtype, total is None)
+                kept.setdefault(kind, []).append((slot, data, total))
+                continue
+            if total is None:
+                total = record.clipped_sum(_suited(factors, data))
+            else:
+                record.accumulate(total, _suited(factors, data))
+            self.publish(slot, total)
+        for group in kept.values():
+            slots, grads, totals = zip(*group, strict=True)
+            if totals[0] is None:
+                totals = tuple(ops.kept_clipped_sums(grads, _suited(factors, grads[0])))
+            else:
+                ops.kept_clip_accumulate_(totals, grads, _suited(factors, grads[0]))
+            for slot, total in zip(slots, totals, strict=True):
+                self.publish(slot, total)
+
+
+def _suited(factors: Tensor, data: Tensor) -> Tensor:
+    """A model may spread over devices, or mix float64 with other dtypes."""
+    return factors.to(data.device, wide(data.dtype))

@@ -1,0 +1,30 @@
+"""Turns a model's torch layers into DP layers."""
+
+from typing import TypeVar
+
+from torch import nn
+
+from fastdp import nn as dp
+
+Model = TypeVar("Model", bound=nn.Module)
+
+_DP_LAYERS = {getattr(nn, name): getattr(dp, name) for name in dp.__all__}
+
+
+def check_model(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+
+
+def convert(model: Model) -> Model:
+    """Makes each `nn.Linear`, `nn.Conv2d` and so on its `fastdp.nn` subclass, in place.
+
+    The modules and their parameters stay the same objects, so `state_dict` keys, hooks,
+    `isinstance` results and outputs do not change. Subclasses of torch's layers are left alone,
+    since they may compute something else. Returns `model`.
+    """
+    check_model(model)
+    for module in model.modules():
+        if type(module) in _DP_LAYERS:
+            module.__class__ = _DP_LAYERS[type(module)]
+    return model

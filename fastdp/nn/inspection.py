@@ -1,0 +1,103 @@
+"""Refuses what no probe can see: modules that couple samples, or write data into the model."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.instancenorm import _InstanceNorm
+
+from fastdp.clipping.site import DDP_REFUSAL
+from fastdp.clipping.slots import Member
+from fastdp.errors import FastDPError
+from fastdp.ops.checks import FLOATS
+
+
+def _batch_norm(module: Any) -> str | None:
+    if module.training or module.running_mean is None:
+        return (
+            "BatchNorm normalises with the statistics of the batch, which mixes samples. Replace "
+            "it with GroupNorm, or freeze it and keep it in eval mode with running statistics."
+        )
+    return None
+
+
+def _instance_norm(module: Any) -> str | None:
+    if module.running_mean is not None and (module.training or not module.track_running_stats):
+        return (
+            "InstanceNorm with running statistics writes the data into the model without noise. "
+            "Build it with track_running_stats=False."
+        )
+    return None
+
+
+def _embedding(module: Any) -> str | None:
+    if module.max_norm is not None:
+        return (
+            "max_norm rewrites the rows of the tokens seen, which writes the data into the model "
+            "without noise. Set max_norm=None."
+        )
+    if module.scale_grad_by_freq and module.weight.requires_grad:
+        return (
+            "scale_grad_by_freq divides by counts over the whole batch, which mixes samples. Set "
+            "scale_grad_by_freq=False."
+        )
+    return None
+
+
+def _replicas(module: Any) -> str:
+    return "DataParallel and FSDP are not supported. Train the unwrapped model on one device."
+
+
+_WRAPPERS = {"DataParallel", "FullyShardedDataParallel", "FSDPModule"}
+_WRITERS = (
+    (_BatchNorm, _batch_norm),
+    (_InstanceNorm, _instance_norm),
+    (nn.Embedding | nn.EmbeddingBag, _embedding),
+)
+
+
+@functools.cache
+def _check_for(kind: type) -> Callable[[Any], str | None] | None:
+    # By name, since importing FSDP takes a second.
+    names = {base.__name__ for base in kind.__mro__}
+    if names & {"DistributedDataParallel", "DDP"}:
+        return lambda module: DDP_REFUSAL
+    if names & _WRAPPERS:
+        return _replicas
+    return next((check for base, check in _WRITERS if issubclass(kind, base)), None)
+
+
+def _refuse_if(check: Callable[[Any], str | None], name: str, module: nn.Module) -> None:
+    if cause := check(module):
+        subject = f"Module {name!r}" if name else "The model"
+        raise FastDPError(f"{subject} ({type(module).__name__}) is refused. {cause}")
+
+
+def forward_check(name: str, module: nn.Module) -> Callable[..., None] | None:
+    """A pre-hook that stops `module` before it writes anything, say after `model.train()`."""
+    check = _check_for(type(module))
+    if check is None:
+        return None
+    return lambda module, args: _refuse_if(check, name, module)
+
+
+def inspect_model(model: nn.Module) -> list[Member]:
+    """Checks every module, and returns each place that holds a floating-point parameter."""
+    members = []
+    for name, module in model.named_modules():
+        if check := _check_for(type(module)):
+            _refuse_if(check, name, module)
+        for attribute, parameter in module._parameters.items():
+            if parameter is None:
+                continue
+            if type(parameter) is nn.Parameter and parameter.dtype in FLOATS:
+                members.append(Member(parameter, name, attribute, module))
+            elif parameter.requires_grad:
+                raise FastDPError(
+                    f"Parameter {attribute!r} of module {name!r} is a {type(parameter).__name__} "
+                    f"of {parameter.dtype}. Only plain real parameters are supported: run a lazy "
+                    "module once before making the Clipper, and freeze any other kind."
+                )
+    return members

@@ -1,0 +1,174 @@
+"""Torch's layers, with their calls turned into sites."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fastdp.clipping import rules
+from fastdp.clipping.site import is_site, run_site
+from fastdp.kernels.numerics import wide
+
+
+class DPLayer(nn.Module):
+    """Comes before a torch layer in the bases. Adds no parameter, buffer or constructor."""
+
+    # The attached clipper's channel.
+    _channel: int | None = None
+
+    def _rule(self, x: Tensor) -> rules.Rule:
+        raise NotImplementedError
+
+    def _sample_axes(self) -> int:
+        """An input with no more axes than this has no batch axis."""
+        raise NotImplementedError
+
+    def _prepared(self, x: Tensor) -> Tensor:
+        return x
+
+    def forward(self, input: Tensor) -> Tensor:
+        if self._channel is None:
+            return super().forward(input)
+        weight: Any = self.weight
+        bias = getattr(self, "bias", None)
+        if not is_site(weight, bias):
+            return super().forward(input)
+        # Such an input is a batch of one, whatever its first axis measures.
+        unbatched = input.dim() == self._sample_axes()
+        x = self._prepared(input[None] if unbatched else input)
+        output = run_site(self._channel, self._rule(x), x, weight, bias)
+        return output[0] if unbatched else output
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has other parameters, so it does not belong to the clipper."""
+        state = super().__getstate__()
+        state.pop("_channel", None)
+        return state
+
+
+class Linear(DPLayer, nn.Linear):
+    """`torch.nn.Linear` on `[B, ..., d]`."""
+
+    def _sample_axes(self) -> int:
+        return 1
+
+    def _rule(self, x: Tensor) -> rules.Rule:
+        return rules.LinearRule()
+
+
+class _Conv(DPLayer, nn.modules.conv._ConvNd):
+    def _sample_axes(self) -> int:
+        return len(self.kernel_size) + 1
+
+    def _padding(self) -> tuple[int, ...] | None:
+        """What the kernels can pad by themselves: zeros, the same at both ends."""
+        if self.padding_mode != "zeros":
+            return None
+        if not isinstance(self.padding, str):
+            return self._per_axis(self.padding)
+        ends = self._reversed_padding_repeated_twice
+        return tuple(ends[::-2]) if ends[0::2] == ends[1::2] else None
+
+    def _per_axis(self, setting: Any) -> tuple[int, ...]:
+        """Like torch, lets one number stand for all axes."""
+        values = (setting,) if isinstance(setting, int) else tuple(setting)
+        return values * len(self.kernel_size) if len(values) == 1 else values
+
+    def _prepared(self, x: Tensor) -> Tensor:
+        if self._padding() is not None:
+            return x
+        mode = "constant" if self.padding_mode == "zeros" else self.padding_mode
+        return F.pad(x, self._reversed_padding_repeated_twice, mode)
+
+    def _rule(self, x: Tensor) -> rules.Rule:
+        stride, dilation = self._per_axis(self.stride), self._per_axis(self.dilation)
+        return rules.ConvRule(stride, self._padding() or self._per_axis(0), dilation, self.groups)
+
+
+class Conv1d(_Conv, nn.Conv1d):
+    """`torch.nn.Conv1d` on `[B,C,L]`."""
+
+
+class Conv2d(_Conv, nn.Conv2d):
+    """`torch.nn.Conv2d` on `[B,C,H,W]`."""
+
+
+class Conv3d(_Conv, nn.Conv3d):
+    """`torch.nn.Conv3d` on `[B,C,D,H,W]`."""
+
+
+class Embedding(DPLayer, nn.Embedding):
+    """`torch.nn.Embedding` on ids `[B, ...]`. Its gradient is dense, as noise makes it anyway."""
+
+    def _sample_axes(self) -> int:
+        return 0
+
+    def _rule(self, x: Tensor) -> rules.Rule:
+        if self.padding_idx is None:
+            return rules.EmbeddingRule(-1)
+        return rules.EmbeddingRule(self.padding_idx % self.weight.shape[0])
+
+
+class LayerNorm(DPLayer, nn.LayerNorm):
+    """`torch.nn.LayerNorm` on `[B, ..., *normalized_shape]`."""
+
+    def _sample_axes(self) -> int:
+        return len(self.normalized_shape)
+
+    def _rule(self, x: Tensor) -> rules.Rule:
+        return rules.RowNormRule(self.eps, centred=True)
+
+
+class RMSNorm(DPLayer, nn.RMSNorm):
+    """`torch.nn.RMSNorm` on `[B, ..., *normalized_shape]`."""
+
+    def forward(self, x: Tensor) -> Tensor:  # Torch names this layer's argument differently.
+        return super().forward(x)
+
+    def _sample_axes(self) -> int:
+        return len(self.normalized_shape)
+
+    def _rule(self, x: Tensor) -> rules.Rule:
+        eps = torch.finfo(wide(x.dtype)).eps if self.eps is None else self.eps
+        return rules.RowNormRule(eps, centred=False)
+
+
+class GroupNorm(DPLayer, nn.GroupNorm):
+    """`torch.nn.GroupNorm` on `[B,C, ...]`."""
+
+    def _sample_axes(self) -> int:
+        return 0
+
+    def _rule(self, x: Tensor) -> rules.Rule:
+        return rules.GroupNormRule(self.eps, self.num_groups)
+
+
+class _InstanceNorm(DPLayer, nn.modules.instancenorm._InstanceNorm):
+    def forward(self, input: Tensor) -> Tensor:
+        # With running statistics in eval mode it is another function, which has no site.
+        if self.track_running_stats:
+            return nn.modules.instancenorm._InstanceNorm.forward(self, input)
+        return super().forward(input)
+
+    def _sample_axes(self) -> int:
+        return self._get_no_batch_dim()
+
+    def _prepared(self, x: Tensor) -> Tensor:
+        self._check_input_dim(x)
+        return x
+
+    def _rule(self, x: Tensor) -> rules.Rule:
+        return rules.GroupNormRule(self.eps, None)
+
+
+class InstanceNorm1d(_InstanceNorm, nn.InstanceNorm1d):
+    """`torch.nn.InstanceNorm1d` on `[B,C,L]`, without running statistics."""
+
+
+class InstanceNorm2d(_InstanceNorm, nn.InstanceNorm2d):
+    """`torch.nn.InstanceNorm2d` on `[B,C,H,W]`, without running statistics."""
+
+
+class InstanceNorm3d(_InstanceNorm, nn.InstanceNorm3d):
+    """`torch.nn.InstanceNorm3d` on `[B,C,D,H,W]`, without running statistics."""

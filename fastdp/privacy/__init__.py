@@ -1,0 +1,1 @@
+"""What makes clipped gradients private: the noisy optimizer."""
