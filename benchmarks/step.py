@@ -1,0 +1,156 @@
+"""Time and peak memory of a private training step, as ratios to the non-private step."""
+
+import argparse
+import concurrent.futures
+import json
+import math
+import multiprocessing
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from measure import environment, interleaved_medians, peak_bytes
+from methods import BASELINE, FASTDP, METHODS, Setup, Step
+from workloads import CPU_WORKLOADS, WORKLOADS
+
+from fastdp.ops import backends
+
+# Opacus's hooks raise this on every model whose input needs no gradient.
+warnings.filterwarnings("ignore", "Full backward hook is firing")
+
+CHECKED_SAMPLES = 4
+# Short steps are timed in bursts of about this many seconds, as a training loop runs them.
+BURST_SECONDS = 0.05
+
+
+def setup_for(name: str, device: str) -> Setup:
+    workload = WORKLOADS[name]
+    return Setup(workload.model(device), *workload.batch(device), workload.mixed_precision, 1.0, 1.0)
+
+
+def check_fastdp(name: str, device: str) -> float:
+    """The relative error of a noiseless step against float64 autograd, one sample at a time."""
+    setup = setup_for(name, device)
+    inputs, labels = setup.inputs[:CHECKED_SAMPLES], setup.labels[:CHECKED_SAMPLES]
+    truth = WORKLOADS[name].model(device).double()
+    grads = []
+    for x, label in zip(inputs.double(), labels, strict=True):
+        loss = F.cross_entropy(truth(x[None]), label[None])
+        parts = torch.autograd.grad(loss, list(truth.parameters()))
+        grads.append(torch.cat([part.flatten() for part in parts]))
+    norms = torch.stack([grad.norm() for grad in grads])
+    bound = norms.mean().item()
+    expected = (bound / norms).clamp(max=1) @ torch.stack(grads) / len(grads)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        METHODS[FASTDP](Setup(setup.model, inputs, labels, False, bound, 0.0))()
+    found = [p.grad.flatten() for p in setup.model.parameters() if p.grad is not None]
+    return ((torch.cat(found) - expected).norm() / expected.norm()).item()
+
+
+def _runnable(name: str, device: str, methods: list[str]) -> dict[str, Step]:
+    steps = {}
+    for method in methods:
+        try:
+            step = METHODS[method](setup_for(name, device))
+            step()
+        except (ImportError, torch.OutOfMemoryError) as error:
+            if method in (BASELINE, FASTDP):
+                raise
+            print(f"{name}: {method} is left out ({str(error).splitlines()[0][:60]})")
+        else:
+            steps[method] = step
+    return steps
+
+
+def step_seconds(steps: dict[str, Step], device: str, repeats: int) -> dict[str, float]:
+    rough = interleaved_medians(dict(steps), device, repeats=1, warm_up=1)
+    counts = {method: math.ceil(BURST_SECONDS / seconds) for method, seconds in rough.items()}
+
+    def burst(method: str) -> Step:
+        def run() -> None:
+            for _ in range(counts[method]):
+                steps[method]()
+
+        return run
+
+    medians = interleaved_medians({m: burst(m) for m in steps}, device, repeats, warm_up=0)
+    return {method: medians[method] / counts[method] for method in steps}
+
+
+def _train_briefly(name: str, device: str, method: str) -> int:
+    def train() -> None:
+        step = METHODS[method](setup_for(name, device))
+        step()
+        step()
+
+    return peak_bytes(train, device)
+
+
+def peak_in_own_process(name: str, device: str, method: str) -> int:
+    """Over building the model and two steps, so fastdp's first-step probe is included."""
+    context = multiprocessing.get_context("spawn")
+    with concurrent.futures.ProcessPoolExecutor(1, context) as pool:
+        return pool.submit(_train_briefly, name, device, method).result()
+
+
+def measure(name: str, options: argparse.Namespace) -> list[dict[str, Any]]:
+    error = check_fastdp(name, options.device)
+    # A deep fp32 network differs from float64 by this much where a ReLU's input is near zero.
+    if not error < 1e-2:
+        raise SystemExit(f"{name}: fastdp is {error:.1e} away from the float64 loop")
+    methods = [method for method in METHODS if method in (BASELINE, FASTDP, *options.peers)]
+    seconds = step_seconds(_runnable(name, options.device, methods), options.device, options.repeats)
+    torch.cuda.empty_cache()
+    rows = []
+    for method in seconds:
+        row = {"workload": name, "method": method, "seconds": seconds[method]}
+        row["time_ratio"] = seconds[method] / seconds[BASELINE]
+        if method == FASTDP:
+            row["error"] = error
+        if options.memory:
+            row["peak_bytes"] = peak_in_own_process(name, options.device, method)
+        rows.append(row)
+    return rows
+
+
+def print_rows(rows: list[dict[str, Any]]) -> None:
+    for row in rows:
+        line = f"{row['workload']:<9} {row['method']:<13} {row['seconds'] * 1e3:>10.3f}"
+        line += f" {row['time_ratio']:>7.2f}"
+        if "peak_bytes" in row:
+            ratio = row["peak_bytes"] / rows[0]["peak_bytes"]
+            line += f" {row['peak_bytes'] / 2**20:>10.2f} {ratio:>7.2f}"
+        print(line + (f"  error {row['error']:.0e}" if "error" in row else ""), flush=True)
+
+
+def main() -> None:
+    peers = [method for method in METHODS if method not in (BASELINE, FASTDP)]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=CPU_WORKLOADS)
+    parser.add_argument("--peers", nargs="*", choices=peers, default=peers)
+    parser.add_argument("--repeats", type=int, default=15)
+    parser.add_argument("--no-memory", dest="memory", action="store_false")
+    parser.add_argument("--json", type=Path, help="also write the figures to this file")
+    options = parser.parse_args()
+    if options.repeats < 1:
+        parser.error("--repeats must be at least 1")
+
+    report: dict[str, Any] = {"environment": environment(options.device), "rows": []}
+    print(", ".join(f"{key} {value}" for key, value in report["environment"].items()))
+    heading = f"{'workload':<9} {'method':<13} {'ms':>10} {'ratio':>7}"
+    print(heading + (f" {'peak MiB':>10} {'ratio':>7}" if options.memory else ""))
+    for name in options.workloads:
+        rows = measure(name, options)
+        print_rows(rows)
+        report["rows"] += rows
+        report["backends"] = dict(backends.last_used)
+        if options.json:
+            options.json.write_text(json.dumps(report, indent=2))
+    print("fastdp's backends:", ", ".join(sorted(set(backends.last_used.values()))))
+
+
+if __name__ == "__main__":
+    main()
