@@ -1,6 +1,7 @@
 """Timing, peak memory and a record of the machine, shared by the benchmarks."""
 
 import importlib.metadata
+import os
 import platform
 import random
 import statistics
@@ -49,6 +50,7 @@ def peak_bytes(function: Callable[[], object], device: str) -> int:
         already = torch.cuda.memory_allocated(device)
         function()
         return torch.cuda.max_memory_allocated(device) - already
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler would log its start and stop.
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         function()
     assert profile.kineto_results is not None

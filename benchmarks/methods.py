@@ -1,4 +1,4 @@
-"""One training step, written for each library: zero_grad, forward, backward, clip, noise, update."""
+"""One training step, for each library: zero_grad, forward, backward, clip, noise, update."""
 
 import types
 from collections.abc import Callable

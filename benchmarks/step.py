@@ -27,7 +27,9 @@ BURST_SECONDS = 0.05
 
 def setup_for(name: str, device: str) -> Setup:
     workload = WORKLOADS[name]
-    return Setup(workload.model(device), *workload.batch(device), workload.mixed_precision, 1.0, 1.0)
+    return Setup(
+        workload.model(device), *workload.batch(device), workload.mixed_precision, 1.0, 1.0
+    )
 
 
 def check_fastdp(name: str, device: str) -> float:
@@ -101,7 +103,9 @@ def measure(name: str, options: argparse.Namespace) -> list[dict[str, Any]]:
     if not error < 1e-2:
         raise SystemExit(f"{name}: fastdp is {error:.1e} away from the float64 loop")
     methods = [method for method in METHODS if method in (BASELINE, FASTDP, *options.peers)]
-    seconds = step_seconds(_runnable(name, options.device, methods), options.device, options.repeats)
+    seconds = step_seconds(
+        _runnable(name, options.device, methods), options.device, options.repeats
+    )
     torch.cuda.empty_cache()
     rows = []
     for method in seconds:

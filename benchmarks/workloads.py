@@ -1,6 +1,7 @@
 """The models and batches of the whole-step benchmark."""
 
 from collections.abc import Callable
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
@@ -27,7 +28,7 @@ class Workload(NamedTuple):
 
 def _mlp(*widths: int) -> nn.Module:
     layers: list[nn.Module] = [nn.Linear(widths[0], widths[1])]
-    for inputs, outputs in zip(widths[1:], widths[2:], strict=False):
+    for inputs, outputs in pairwise(widths[1:]):
         layers += [nn.ReLU(), nn.Linear(inputs, outputs)]
     return nn.Sequential(*layers)
 

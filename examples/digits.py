@@ -96,7 +96,9 @@ def main() -> None:
         private, ordinary = ((m(test_x).argmax(1) == test_y).float().mean() for m in (model, twin))
     private_ms, ordinary_ms = (1e3 * statistics.median(times) for times in seconds.values())
     print(clipper.plan)
-    print(f"test accuracy: {private:.1%} private (σ={NOISE_MULTIPLIER}), {ordinary:.1%} non-private")
+    print(
+        f"test accuracy: {private:.1%} private (σ={NOISE_MULTIPLIER}), {ordinary:.1%} non-private"
+    )
     print(f"backend: {' + '.join(sorted(set(backends.last_used.values())))} on {device}")
     print(
         f"step time: {private_ms:.2f} ms private, {ordinary_ms:.2f} ms non-private "

@@ -164,7 +164,7 @@ class Clipper:
         samples, *other_sizes = {call.samples for call in calls}
         seed = self._loss_scale * (max(samples or 1, 1) if self._loss_reduction == "mean" else 1)
         objective = ScalarObjective(loss, samples or 0, seed, self._slots)
-        if not any(map(self._slots.get, objective.survey.leaves)):
+        if not objective.reached:
             return False
         for option, value in options.items():
             if value is not None and value is not False:

@@ -1,6 +1,5 @@
 """Reads the autograd graph behind the losses before any of it runs."""
 
-from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -17,10 +16,10 @@ class Survey(NamedTuple):
     """`links` holds the kinds of each two nodes that meet: a new pair means a new computation."""
 
     leaves: list[Tensor]
-    links: set[tuple[Hashable, Hashable]]
+    links: set[tuple[object, object]]
 
 
-def _kind(node: Any) -> Hashable:
+def _kind(node: Any) -> object:
     return id(node.parameters[0]) if type(node) is _SITE else type(node)
 
 

@@ -17,14 +17,16 @@ class Objective:
                 f"The losses are {root.dtype}, which cannot hold a scale of {seed:g}: compute "
                 "them in float32, or lower loss_scale."
             )
-        self.root, self.samples, self.seed, self.slots = root, samples, seed, slots
+        self.root, self.samples, self.seed, self._channel = root, samples, seed, slots.channel
         self.survey = graph.survey(root)
+        # The slots of the parameters that the losses depend on, by the parameter's id.
+        self.reached = {id(leaf): slot for leaf in self.survey.leaves if (slot := slots.get(leaf))}
         self._input_grads: list[tuple[Tensor, Tensor]] = []
 
     def check_leaves(self) -> None:
         """Besides the model's parameters, only sample data may require a gradient."""
         for leaf in self.survey.leaves:
-            if self.slots.get(leaf) is None and (
+            if id(leaf) not in self.reached and (
                 isinstance(leaf, torch.nn.Parameter) or leaf.shape[:1] != (self.samples,)
             ):
                 raise FastDPError(
@@ -41,13 +43,13 @@ class Objective:
         if only is not None:
             seeds = seeds * only.to(seeds.device).view_as(seeds)
         leaves = self.survey.leaves
-        site.receivers[self.slots.channel] = receiver
+        site.receivers[self._channel] = receiver
         try:
             grads = torch.autograd.grad(
                 self.root, leaves, seeds, retain_graph=not last, allow_unused=True
             )
         finally:
-            del site.receivers[self.slots.channel]
+            del site.receivers[self._channel]
         if last:
             pairs = zip(leaves, grads, strict=True)
             self._input_grads = [(leaf, grad) for leaf, grad in pairs if grad is not None]

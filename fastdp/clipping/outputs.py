@@ -71,7 +71,7 @@ class ModelOutput(Tensor):
                 mark(changed, frozenset().union(*(t.__dict__["_calls"] for t in marked)))
             return result
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return super().__repr__().replace(type(self).__name__, "tensor", 1)
 
     def __format__(self, format_spec: str) -> str:

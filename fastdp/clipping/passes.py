@@ -20,11 +20,11 @@ class Pass(ABC):
         self.objective = objective
 
     def receive(self, parameter: Tensor, record: Record, output_grads: Tensor) -> None:
-        slot = self.objective.slots.get(parameter)
+        slot = self.objective.reached.get(id(parameter))
         if slot is None:
             raise FastDPError(
-                f"A DP layer used a parameter of shape {list(parameter.shape)} that is not in the "
-                "clipper's model. Make a new Clipper after changing the model."
+                f"A DP layer used a parameter of shape {list(parameter.shape)} that it no longer "
+                "holds. Do not swap parameters between the forward and the backward pass."
             )
         if len(output_grads) != self.objective.samples:
             raise FastDPError(

@@ -8,7 +8,6 @@ to another one. About log₂B + 3 passes decide all pairs.
 
 import itertools
 import math
-from collections.abc import Hashable
 from typing import NamedTuple
 
 import torch
@@ -41,14 +40,16 @@ class _Answer(NamedTuple):
 
 
 class ProbePass(Pass):
-    def __init__(self, objective: Objective) -> None:
+    def __init__(self, objective: Objective, with_excerpts: bool = False) -> None:
         super().__init__(objective)
+        self._with_excerpts = with_excerpts
         self._answers: list[_Answer] = []
 
     def take(self, slot: Slot, record: Record, output_grads: Tensor) -> None:
         # A sample that holds NaN answers with NaN even when it is off, which shows nothing.
         rows = output_grads.nan_to_num(0, 0, 0).flatten(1)
-        excerpt = rows[:, :: rows.shape[1] // _EXCERPT | 1].to("cpu", copy=True).double()
+        excerpt = rows[:, :: rows.shape[1] // _EXCERPT | 1] if self._with_excerpts else rows[:, :0]
+        excerpt = excerpt.to("cpu", copy=True)
         self._answers.append(_Answer(slot, rows.any(1).cpu(), excerpt))
 
     def run(self, only: Tensor | None = None) -> list[_Answer]:
@@ -61,7 +62,7 @@ class Prover:
 
     def __init__(self, must_repeat: bool) -> None:
         self._must_repeat = must_repeat
-        self._links: set[tuple[Hashable, Hashable]] = set()
+        self._links: set[tuple[object, object]] = set()
         self._largest_batch = 0
         # Sites that had no gradient to show, and zero weights that let none through.
         self._silent: set[Slot] = set()
@@ -85,7 +86,7 @@ class Prover:
     def _has_woken(self, objective: Objective) -> bool:
         if not (self._silent or self._blocking):
             return False
-        present = set(map(objective.slots.get, objective.survey.leaves))
+        present = set(objective.reached.values())
         if any(slot.parameter.any() for slot in self._blocking & present):
             return True
         if not self._silent & present:
@@ -95,7 +96,7 @@ class Prover:
 
     def _probe(self, objective: Objective) -> None:
         masks = halves(objective.samples)
-        passes = [ProbePass(objective).run(only) for only in masks]
+        passes = [ProbePass(objective, self._must_repeat).run(only) for only in masks]
         reached, silent = set(), set()
         for answers in reversed(list(zip(*passes, strict=True))):
             slot, rows = answers[0].slot, torch.stack([answer.rows for answer in answers])
@@ -120,6 +121,7 @@ class Prover:
 
 def _check_repeats(slot: Slot, excerpts: Tensor, masks: Tensor) -> None:
     """Norms from one pass bound the sum of another only if both see the same gradients."""
+    excerpts = excerpts.double()
     mean = excerpts.sum(0) / masks.sum(0)[:, None]
     if ((excerpts - mean) * masks[..., None]).norm() > _REPEAT_TOLERANCE * excerpts.norm():
         raise FastDPError(

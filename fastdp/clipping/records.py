@@ -1,4 +1,4 @@
-"""Records: one parameter's per-sample gradients at one site, in the form that is cheapest to hold."""
+"""Records: one parameter's per-sample gradients at one site, in the cheapest form to hold."""
 
 import math
 from abc import ABC, abstractmethod
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fastdp import ops
 from fastdp.clipping.routes import GHOST, KEEP, STREAM, Costs, choose_route
+from fastdp.kernels import numerics
 from fastdp.kernels.geometry import ConvGeometry
 from fastdp.kernels.numerics import wide
 
@@ -121,10 +122,12 @@ class ConvRecord(Record):
         return self.kept() if wanted == KEEP else self
 
     def kept(self) -> KeptRecord:
-        return KeptRecord(*ops.conv_sample_grads(*self.tensors, *self._geometry))
+        x, g = self.tensors
+        return KeptRecord(*ops.conv_sample_grads(x, g, *self._geometry))
 
     def squared_norms(self) -> Tensor:
-        return ops.conv_ghost_norms(*self.tensors, *self._geometry)
+        x, g = self.tensors
+        return ops.conv_ghost_norms(x, g, *self._geometry)
 
     def clipped_sum(self, factors: Tensor) -> Tensor:
         x, g = self.tensors
@@ -172,7 +175,11 @@ class TiedRecord(Record):
     def squared_norms(self) -> Tensor:
         ids, g, a, out_g = self.tensors[0], *_in_one_dtype(self.tensors[1:])
         cross = ops.tied_cross_terms(ids, g, a, out_g, self.embedding.settings[1])
-        return self.embedding.squared_norms() + self.linear.squared_norms() + cross
+        total = self.embedding.squared_norms() + self.linear.squared_norms() + cross
+        # The two layers may cancel each other, which neither one's own margin allows for.
+        d, p, rows = a.shape[2], out_g.shape[2], a.shape[1] + g.shape[1]
+        s = numerics.magnitude(_row_squares(a), _row_squares(out_g), d, p)
+        return numerics.with_ghost_margin(total, s + _row_squares(g).sqrt().sum(1), rows, d, p)
 
     def clipped_sum(self, factors: Tensor) -> Tensor:
         total = self.linear.clipped_sum(factors)
@@ -182,6 +189,10 @@ class TiedRecord(Record):
     def accumulate(self, out: Tensor, factors: Tensor) -> None:
         self.linear.accumulate(out, factors)
         self.embedding.accumulate(out, factors)
+
+
+def _row_squares(rows: Tensor) -> Tensor:
+    return ops.kept_norms([rows.flatten(0, 1)]).view(rows.shape[:2])
 
 
 def _in_one_dtype(tensors: Sequence[Tensor]) -> list[Tensor]:

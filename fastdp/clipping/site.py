@@ -12,6 +12,7 @@ the mode, so one graph, compiled or checkpointed, serves all five:
 """
 
 import itertools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -29,10 +30,27 @@ from fastdp.errors import FastDPError
 # Takes a parameter, its record and the site's output gradients.
 Receiver = Callable[[Tensor, Record, Tensor], None]
 
-# A channel is a clipper's number: an integer can be a constant of a compiled graph.
-new_channel = itertools.count(1).__next__
-# The running pass of each channel.
+new_channel = itertools.count().__next__
+# The running pass of each clipper, by its channel.
 receivers: dict[int, Receiver] = {}
+
+
+class Port:
+    """Connects one layer to a clipper's channel.
+
+    A compiled graph may copy a parameter, and would be recompiled for every constant that differs
+    between layers. So it names the layer by `key`, a tensor that is one of its inputs.
+    """
+
+    def __init__(self, channel: int, layer: torch.nn.Module) -> None:
+        self.channel, self.layer, number = channel, layer, _new_port_number()
+        self.key = torch.tensor([number], device="cpu")
+        _ports[number] = self
+
+
+_new_port_number = itertools.count().__next__
+_ports: weakref.WeakValueDictionary[int, Port] = weakref.WeakValueDictionary()
+
 
 DDP_REFUSAL = (
     "DistributedDataParallel (DDP) is not supported: its reducer would replace the clipped sum. "
@@ -42,17 +60,19 @@ DDP_REFUSAL = (
 
 @torch.library.custom_op("fastdp::_deliver", mutates_args=())
 def _deliver_from_graph(
-    channel: int,
-    parameter: Tensor,
+    key: Tensor,
+    attribute: str,
     kind: str,
     tensors: Sequence[Tensor],
     settings: Sequence[int],
     output_grads: Tensor,
 ) -> None:
-    if receive := receivers.get(channel):
+    port = _ports.get(int(key))
+    if port is not None and (receive := receivers.get(port.channel)):
         # A compiled graph reuses its buffers as soon as an op has returned.
         copies = [tensor.clone() for tensor in tensors]
-        receive(parameter, getattr(records, kind)(*copies, settings=settings), output_grads)
+        record = getattr(records, kind)(*copies, settings=settings)
+        receive(getattr(port.layer, attribute), record, output_grads)
 
 
 _deliver_from_graph.register_fake(lambda *args: None)
@@ -67,20 +87,20 @@ def _allow_repeated_backward() -> bool:
     return True
 
 
-def _deliver(channel: int, parameter: Tensor, record: Record, output_grads: Tensor) -> None:
+def _deliver(ctx: Any, index: int, record: Record, output_grads: Tensor) -> None:
     if torch.compiler.is_compiling():
         tensors, settings = list(record.tensors), list(record.settings)
-        kind = type(record).__name__
-        _deliver_from_graph(channel, parameter, kind, tensors, settings, output_grads)
-    elif receive := receivers.get(channel):
-        receive(parameter, record, output_grads)
+        attribute, kind = ("weight", "bias")[index], type(record).__name__
+        _deliver_from_graph(ctx.address, attribute, kind, tensors, settings, output_grads)
+    elif receive := receivers.get(ctx.address):
+        receive(ctx.parameters[index], record, output_grads)
 
 
 class Site(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        channel: int,
+        address: int | Tensor,
         rule: Rule,
         lowered: torch.dtype | None,
         x: Tensor,
@@ -88,7 +108,7 @@ class Site(torch.autograd.Function):
         bias: Tensor | None,
     ) -> Tensor:
         # Not among the saved tensors, which checkpointing replaces with other objects.
-        ctx.channel, ctx.rule, ctx.parameters = channel, rule, (weight, bias)
+        ctx.address, ctx.rule, ctx.parameters = address, rule, (weight, bias)
         if lowered is not None:
             weight, bias = weight.to(lowered), None if bias is None else bias.to(lowered)
         ctx.save_for_backward(x, weight)
@@ -106,9 +126,9 @@ class Site(torch.autograd.Function):
         needs = ctx.needs_input_grad[3:]
         x, weight = ctx.saved_tensors
         input_grad, *left = ctx.rule.backward(output_grads, x, weight, needs)
-        for parameter, record, needed in zip(ctx.parameters, left, needs[1:], strict=True):
-            if needed:
-                _deliver(ctx.channel, parameter, record, output_grads)
+        for index, record in enumerate(left):
+            if needs[1 + index]:
+                _deliver(ctx, index, record, output_grads)
         return None, None, None, input_grad if needs[0] else None, None, None
 
 
@@ -124,11 +144,15 @@ def is_site(weight: Tensor | None, bias: Tensor | None) -> bool:
     return len(trainable) > 0 and all(isinstance(t, torch.nn.Parameter) for t in trainable)
 
 
-def run_site(channel: int, rule: Rule, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def run_site(port: Port, rule: Rule, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if DistributedDataParallel._active_ddp_module is not None:
         raise FastDPError(DDP_REFUSAL)
+    address: int | Tensor
     if torch.compiler.is_compiling():
         _allow_repeated_backward()
+        address = port.key
+    else:
+        address = port.channel
     lowered, device_type = None, x.device.type
     if (
         rule.follows_autocast
@@ -139,4 +163,4 @@ def run_site(channel: int, rule: Rule, x: Tensor, weight: Tensor, bias: Tensor |
     ):
         lowered = torch.get_autocast_dtype(device_type)
         x = x.to(lowered)
-    return Site.apply(channel, rule, lowered, x, weight, bias)
+    return Site.apply(address, rule, lowered, x, weight, bias)

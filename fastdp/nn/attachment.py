@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from fastdp.clipping.site import Port
 from fastdp.nn.inspection import forward_check
 from fastdp.nn.layers import DPLayer
 
@@ -45,7 +46,7 @@ class Attachment:
         self._hooks = [model.register_forward_hook(ModuleHook(after_forward), with_kwargs=True)]
         for name, module in self._modules.items():
             if isinstance(module, DPLayer):
-                module._channel = channel
+                module._port = Port(channel, module)
             if isinstance(module, DPLayer) or module is model:
                 _attachments[id(module)] = self
             if check := forward_check(name, module):
@@ -57,4 +58,4 @@ class Attachment:
         for module in self._modules.values():
             if _attachments.get(id(module)) is self:
                 del _attachments[id(module)]
-                vars(module).pop("_channel", None)
+                vars(module).pop("_port", None)

@@ -58,8 +58,7 @@ _WRITERS = (
 )
 
 
-@functools.cache
-def _check_for(kind: type) -> Callable[[Any], str | None] | None:
+def _find_check(kind: type) -> Callable[[Any], str | None] | None:
     # By name, since importing FSDP takes a second.
     names = {base.__name__ for base in kind.__mro__}
     if names & {"DistributedDataParallel", "DDP"}:
@@ -67,6 +66,9 @@ def _check_for(kind: type) -> Callable[[Any], str | None] | None:
     if names & _WRAPPERS:
         return _replicas
     return next((check for base, check in _WRITERS if issubclass(kind, base)), None)
+
+
+_check_for: Callable[[type], Callable[[Any], str | None] | None] = functools.cache(_find_check)
 
 
 def _refuse_if(check: Callable[[Any], str | None], name: str, module: nn.Module) -> None:

@@ -7,15 +7,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastdp.clipping import rules
-from fastdp.clipping.site import is_site, run_site
+from fastdp.clipping.site import Port, is_site, run_site
 from fastdp.kernels.numerics import wide
 
 
 class DPLayer(nn.Module):
     """Comes before a torch layer in the bases. Adds no parameter, buffer or constructor."""
 
-    # The attached clipper's channel.
-    _channel: int | None = None
+    # Set while a clipper is attached.
+    _port: Port | None = None
 
     def _rule(self, x: Tensor) -> rules.Rule:
         raise NotImplementedError
@@ -28,7 +28,7 @@ class DPLayer(nn.Module):
         return x
 
     def forward(self, input: Tensor) -> Tensor:
-        if self._channel is None:
+        if self._port is None:
             return super().forward(input)
         weight: Any = self.weight
         bias = getattr(self, "bias", None)
@@ -37,13 +37,13 @@ class DPLayer(nn.Module):
         # Such an input is a batch of one, whatever its first axis measures.
         unbatched = input.dim() == self._sample_axes()
         x = self._prepared(input[None] if unbatched else input)
-        output = run_site(self._channel, self._rule(x), x, weight, bias)
+        output = run_site(self._port, self._rule(x), x, weight, bias)
         return output[0] if unbatched else output
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has other parameters, so it does not belong to the clipper."""
         state = super().__getstate__()
-        state.pop("_channel", None)
+        state.pop("_port", None)
         return state
 
 

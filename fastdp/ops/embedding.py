@@ -75,7 +75,7 @@ def tied_cross_terms(
     linear_output_grads: Tensor,
     padding_idx: int = -1,
 ) -> Tensor:
-    """What to add `[B]` to the squared norms of an embedding and a linear layer with one weight."""
+    """2⟨gᵢ of an embedding, gᵢ of a linear layer⟩ `[B]`, for two layers with one weight."""
     samples, vocabulary, d = check_rows(linear_activations, linear_output_grads)
     _check(ids, output_grads, padding_idx, vocabulary)
     checks.dense("output_grads", output_grads, linear_activations, (linear_activations.dtype,))

@@ -79,7 +79,9 @@ class DPOptimizer(Optimizer):
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Runs `closure` once, if given, and returns its result."""
-        if hasattr(self, "found_inf"):
+        if vars(self).pop("found_inf", None) is not None:
+            vars(self).pop("grad_scale", None)
+            self._clipper._sums.taint(self._clipper._slots, "was scaled by a GradScaler")
             raise FastDPError(
                 "A GradScaler cannot be used: clipping would see scaled gradients, and steps would "
                 "be skipped because of the data. Use a constant Clipper(loss_scale=...) instead, "
@@ -150,7 +152,7 @@ class DPOptimizer(Optimizer):
         self._inner.add_param_group(param_group)
 
     def state_dict(self) -> dict[str, Any]:
-        """The inner optimizer's state, and the step count that keeps seeded noise from repeating."""
+        """The inner optimizer's state, and the step count, so that seeded noise never repeats."""
         own = {"version": _STATE_VERSION, "steps": self._steps}
         return {**self._inner.state_dict(), _STATE_KEY: own}
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from fastdp.kernels import numerics
 from fastdp.kernels.reference.factors import scaled
 from fastdp.kernels.reference.kept import row_squares
-from fastdp.kernels.reference.linear import sample_chunks
+from fastdp.kernels.reference.linear import inner_products, sample_chunks
 from fastdp.kernels.reference.precision import widen
 
 
@@ -44,17 +44,14 @@ def embedding_clipped_sum(
 def tied_cross_terms(
     ids: Tensor, g: Tensor, padding_idx: int, out_a: Tensor, out_g: Tensor
 ) -> Tensor:
-    """What tying adds to the two squared norms of an embedding and a linear layer: `[B]`.
+    """Twice the inner product of an embedding's gᵢ and a linear layer's, without a margin: `[B]`.
 
-    That is 2 Σₜₛ out_g[t, idₛ]·⟨out_a[t], g[s]⟩, plus the ghost margin of their joint rows, which
-    may cancel each other. `out_a` is `[B,T',d]` and `out_g` is `[B,T',vocabulary]`.
+    It is 2 Σₜₛ out_g[t, idₛ]·⟨out_a[t], g[s]⟩, for `out_a [B,T',d]` and `out_g [B,T',vocabulary]`.
     """
     g = widen(_without_padding(ids, g, padding_idx))
-    (samples, rows, d), (_, out_rows, vocabulary) = g.shape, out_g.shape
+    (samples, rows, _), out_rows = g.shape, out_g.shape[1]
     parts = []
     for i in sample_chunks(samples, rows * out_rows):
         picked = out_g[i].gather(2, ids[i, None].expand(-1, out_rows, -1))
-        parts.append(2 * (picked * (widen(out_a[i]) @ g[i].mT)).sum((1, 2)))
-    cross = torch.cat(parts)
-    s = numerics.magnitude(row_squares(out_a), row_squares(out_g), d, vocabulary)
-    return numerics.with_base_margin(cross, (s + row_squares(g).sqrt().sum(1)).square())
+        parts.append(2 * (picked * inner_products(out_a[i], g[i])).sum((1, 2)))
+    return torch.cat(parts)

@@ -17,9 +17,16 @@ def sample_chunks(samples: int, elements_each: int) -> list[slice]:
     return [slice(start, start + step) for start in range(0, samples, step)]
 
 
-def gram(rows: Tensor) -> Tensor:
-    first, *rest = (run @ run.mT for run in widen(rows).split(numerics.GRAM_RUN, -1))
+def inner_products(left: Tensor, right: Tensor) -> Tensor:
+    """Of every row of `left` with every row of `right`, summed in runs to limit the error."""
+    runs = (widen(rows).split(numerics.GRAM_RUN, -1) for rows in (left, right))
+    first, *rest = (a @ b.mT for a, b in zip(*runs, strict=True))
     return sum(rest, first)
+
+
+def gram(rows: Tensor) -> Tensor:
+    rows = widen(rows)
+    return inner_products(rows, rows)
 
 
 def norms_from_grams(a_gram: Tensor, g_gram: Tensor, d: int, p: int) -> Tensor:

@@ -1,0 +1,118 @@
+"""Rows that are not one sample's own are refused, and nothing is written."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import fastdp
+from fastdp import FastDPError
+from fastdp.clipping.probe import halves
+from tests.truth import Lambda, assert_matches_loop, mlp, wavy_losses
+
+
+def assert_refused(model, clipper, losses, match):
+    model.zero_grad()
+    with pytest.raises(FastDPError, match=match):
+        clipper.backward(losses)
+    assert all(parameter.grad is None for parameter in model.parameters())
+
+
+@pytest.mark.parametrize("samples", [2, 3, 6, 7, 100, 257])
+def test_every_pair_of_samples_is_told_apart(samples):
+    on = halves(samples).float()
+    assert torch.equal(on.T @ (1 - on) > 0, ~torch.eye(samples, dtype=torch.bool))
+
+
+def one_pair_mixed(h):
+    return torch.cat([h[:-2], h[-2:-1] + 1e-6 * h[-1:], h[-1:]])
+
+
+NOT_ITS_OWN = {
+    "time-major": lambda m, x: m.layer(x.transpose(0, 1)).transpose(0, 1),
+    "folded": lambda m, x: m.layer(x.flatten(0, 1)).view(x.shape),
+    "broadcast": lambda m, x: x + m.layer(torch.ones(1, *x.shape[1:])),
+    "shared table": lambda m, x: x + m.layer(torch.ones(x.shape[1:])),
+    "reordered": lambda m, x: m.layer(x.flip(0)).flip(0),
+    "batch mean": lambda m, x: m.layer(x) - m.layer(x).mean(0),
+    "functional batch norm": lambda m, x: F.batch_norm(m.layer(x), None, None, training=True),
+    "one pair, faintly": lambda m, x: one_pair_mixed(m.layer(x)),
+}
+
+
+@pytest.mark.parametrize("schedule", ["one_pass", "two_pass"])
+@pytest.mark.parametrize("rows", [6, 4], ids=["B == T", "B != T"])
+@pytest.mark.parametrize("case", NOT_ITS_OWN)
+def test_refused_by_name(case, rows, schedule):
+    model = Lambda(NOT_ITS_OWN[case], layer=nn.Linear(3, 3))
+    clipper = fastdp.Clipper(model, 1.0, schedule=schedule)
+    for _ in range(2):
+        losses = wavy_losses(model, torch.randn(6, rows, 3))
+        assert_refused(model, clipper, losses, r"'layer\.\w+'.*not batch-first")
+
+
+@pytest.mark.parametrize("shape", [(4,), (1, 4)])
+def test_position_ids_without_a_batch_axis(shape):
+    ids, x = torch.arange(4).view(shape), torch.randn(4, 4, 3)
+    model = Lambda(lambda m, x: x + m.positions(ids), positions=nn.Embedding(4, 3))
+    assert_refused(model, fastdp.Clipper(model, 1.0), wavy_losses(model, x), "positions.weight")
+    model.function = lambda m, x: x + m.positions(ids.expand(len(x), 4))
+    assert_matches_loop(model, [x])
+
+
+def contrastive(model, x):
+    z = model(x)
+    return F.cross_entropy(z @ z.T, torch.arange(len(x)), reduction="none")
+
+
+def test_a_loss_that_turns_contrastive_later_is_probed_again():
+    model, x = mlp(3, 4), torch.randn(5, 3)
+    clipper = assert_matches_loop(model, [x])
+    assert_refused(model, clipper, contrastive(model, x), "contrastive")
+
+
+def test_a_small_batch_proves_nothing_about_a_large_one():
+    model = Lambda(lambda m, x: m.layer(x).roll(2, 0), layer=nn.Linear(3, 3))
+    clipper = fastdp.Clipper(model, 1.0)
+    for samples in (1, 2):
+        clipper.backward(wavy_losses(model, torch.randn(samples, 3)))
+    assert_refused(model, clipper, wavy_losses(model, torch.randn(8, 3)), "mixes samples")
+
+
+def test_a_site_without_gradient_stays_unproven():
+    def forward(m, x):
+        return m.main(x) + m.gate * m.down(x.transpose(0, 1)).transpose(0, 1)
+
+    model, x = Lambda(forward, main=mlp(3, 3), down=mlp(3, 3), gate=0.0), torch.randn(4, 4, 3)
+    clipper = assert_matches_loop(model, [x])
+    model.gate = 1.0
+    assert_refused(model, clipper, wavy_losses(model, x), "down.0")
+
+
+def test_mixing_behind_a_zero_weight_is_found_once_it_trains():
+    def forward(m, x):
+        hidden = m.first(x)
+        return hidden + m.up(hidden.roll(1, 0))
+
+    model, x = Lambda(forward, first=mlp(3, 3), up=nn.Linear(3, 3)), torch.randn(4, 3)
+    nn.init.zeros_(model.up.weight)
+    clipper = fastdp.Clipper(model, 1.0)
+    clipper.backward(wavy_losses(model, x))
+    nn.init.normal_(model.up.weight)
+    assert_refused(model, clipper, wavy_losses(model, x), "mixes samples")
+
+
+@pytest.mark.parametrize("repeats", [True, False])
+def test_two_passes_must_see_the_same_gradients(repeats):
+    def forward(m, x):
+        return checkpoint(m.body, x, use_reentrant=False, preserve_rng_state=repeats)
+
+    model = Lambda(forward, body=nn.Sequential(mlp(3, 30), nn.Dropout(), mlp(30, 2)))
+    clipper = fastdp.Clipper(model, 1.0, schedule="two_pass")
+    losses = wavy_losses(model, torch.randn(6, 3))
+    if repeats:
+        clipper.backward(losses)
+        assert clipper.norms.all()
+    else:
+        assert_refused(model, clipper, losses, "preserve_rng_state")

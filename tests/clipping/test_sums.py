@@ -1,0 +1,69 @@
+import pytest
+import torch
+from torch import nn
+
+import fastdp
+from fastdp import FastDPError
+from tests.truth import flat_grad, mlp, wavy_losses
+
+
+def private(model, **options):
+    clipper = fastdp.Clipper(model, 1.0, **options)
+    return clipper, fastdp.DPOptimizer(torch.optim.SGD(model.parameters(), 1.0), clipper, 0.0, 1)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_sixteen_bit_sums_do_not_lose_small_samples(dtype):
+    layer, x = nn.Linear(1, 1, bias=False, dtype=dtype), torch.ones(1, 1, dtype=dtype)
+    clipper, _ = private(layer)
+    clipper.backward(layer(x.expand(4096, 1)) / 2)
+    for _ in range(64):  # Each is below half the spacing of numbers near 2048.
+        clipper.backward(layer(x) / 2)
+    assert layer.weight.grad.dtype == dtype
+    assert layer.weight.grad.item() == 2048 + 32
+
+
+@pytest.mark.parametrize(
+    "clear",
+    [
+        lambda layer: layer.zero_grad(),
+        lambda layer: layer.zero_grad(set_to_none=False),
+        lambda layer: layer.weight.grad.data.zero_(),
+    ],
+)
+def test_clearing_grad_clears_the_fp32_sum(clear):
+    layer = nn.Linear(3, 2, bias=False, dtype=torch.bfloat16)
+    clipper, x = private(layer)[0], torch.randn(4, 3).bfloat16()
+    clipper.backward(wavy_losses(layer, x))
+    once = flat_grad(layer)
+    clear(layer)
+    clipper.backward(wavy_losses(layer, x))
+    assert torch.equal(flat_grad(layer), once)
+
+
+@pytest.mark.parametrize("schedule", ["one_pass", "two_pass"])
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_a_half_written_sum_is_refused_until_cleared(schedule, set_to_none, monkeypatch):
+    model, x = mlp(8, 8, 8), torch.randn(4, 8)
+    clipper, optimizer = private(model, schedule=schedule)
+    clipper.backward(wavy_losses(model, x))
+
+    def interrupt(*args):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(fastdp.ops, "kept_clip_accumulate_", interrupt)
+        clipper.backward(wavy_losses(model, x))
+    for call in (optimizer.step, lambda: clipper.backward(wavy_losses(model, x))):
+        with pytest.raises(FastDPError, match="half written"):
+            call()
+    optimizer.zero_grad(set_to_none)
+    clipper.backward(wavy_losses(model, x))
+    optimizer.step()
+
+
+def test_a_gradient_from_before_the_clipper_is_refused():
+    model = mlp(3, 2)
+    model(torch.randn(4, 3)).sum().backward()
+    with pytest.raises(FastDPError, match="before the Clipper"):
+        private(model)[1].step()

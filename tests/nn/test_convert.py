@@ -1,0 +1,64 @@
+import copy
+import io
+
+import pytest
+import torch
+from torch import nn
+
+import fastdp
+from tests.truth import assert_matches_loop, every_layer, flat_grad, mlp, stock_copy
+
+
+def test_convert_keeps_parameters_keys_types_and_outputs():
+    model, ids = every_layer(), torch.randint(11, (3, 6))
+    parameters, keys, output = list(model.parameters()), list(model.state_dict()), model(ids)
+    kinds = [type(layer) for layer in model.children()]
+    assert fastdp.convert(model) is model
+    assert all(new is old for new, old in zip(model.parameters(), parameters, strict=True))
+    assert list(model.state_dict()) == keys
+    assert torch.equal(model(ids), output)
+    for layer, kind in zip(model.children(), kinds, strict=True):
+        assert isinstance(layer, kind)
+        assert type(layer) is getattr(fastdp.nn, kind.__name__)
+
+
+def test_dp_layers_can_be_built_directly():
+    model = nn.Sequential(fastdp.nn.Conv1d(2, 3, 2), fastdp.nn.RMSNorm(4), fastdp.nn.Linear(4, 2))
+    assert_matches_loop(model, [torch.randn(4, 2, 5)])
+
+
+def test_a_subclass_keeps_its_own_forward():
+    class Doubled(nn.Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    assert type(fastdp.convert(Doubled(2, 2))) is Doubled
+
+
+def saved_and_loaded(model):
+    file = io.BytesIO()
+    torch.save(model, file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+def removed(model):
+    fastdp.Clipper(model, 1.0).remove()
+    return model
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("detach", [copy.deepcopy, saved_and_loaded, removed])
+def test_without_a_clipper_the_layers_are_ordinary(detach):
+    model, x = mlp(3, 4, 2), torch.randn(5, 3)
+    stock = stock_copy(model)
+    fastdp.Clipper(model, 1e-3)
+    ordinary = detach(model)
+    for each in (ordinary, stock):
+        each(x).square().sum().backward()
+    assert type(ordinary(x)) is torch.Tensor
+    assert torch.equal(flat_grad(ordinary), flat_grad(stock))
+
+
+def test_convert_takes_only_modules():
+    with pytest.raises(TypeError, match=r"torch\.nn\.Module"):
+        fastdp.convert([nn.Linear(2, 2)])

@@ -1,0 +1,64 @@
+"""What is refused on sight."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+import fastdp
+from fastdp import FastDPError
+from tests.truth import Lambda, assert_matches_loop, mlp, wavy_losses
+
+
+@pytest.mark.parametrize(
+    ("part", "cause"),
+    [
+        (nn.BatchNorm1d(3), "BatchNorm"),
+        (nn.BatchNorm2d(3, affine=False), "BatchNorm"),
+        (nn.BatchNorm1d(3, track_running_stats=False).eval(), "BatchNorm"),
+        (nn.SyncBatchNorm(3), "BatchNorm"),
+        (nn.InstanceNorm2d(3, track_running_stats=True), "running statistics"),
+        (nn.Embedding(3, 3, max_norm=1.0).requires_grad_(False), "max_norm"),
+        (nn.EmbeddingBag(3, 3, max_norm=1.0), "max_norm"),
+        (nn.Embedding(3, 3, scale_grad_by_freq=True), "scale_grad_by_freq"),
+        (nn.DataParallel(nn.Linear(3, 3)), "DataParallel"),
+        (nn.LazyLinear(3), "lazy"),
+        (nn.Linear(3, 3, dtype=torch.complex64), "complex64"),
+    ],
+)
+def test_refused_by_name_and_left_untouched(part, cause):
+    model = Lambda(None, first=nn.Linear(3, 3), culprit=part)
+    with pytest.raises(FastDPError, match=f"(?s)'culprit'.*{cause}"):
+        fastdp.Clipper(model, 1.0)
+    assert type(model.first) is nn.Linear
+
+
+def test_frozen_batch_norm_works_and_is_stopped_before_it_trains():
+    norm = nn.BatchNorm1d(4).requires_grad_(False).eval()
+    model, x = nn.Sequential(nn.Linear(3, 4), norm, nn.Linear(4, 2)), torch.randn(5, 3)
+    assert_matches_loop(model, [x])
+    with pytest.raises(FastDPError, match="BatchNorm"):
+        model.train()(x)
+    assert not norm.running_mean.any()
+
+
+def test_batch_norm_added_later_is_refused():
+    model = mlp(3, 2)
+    clipper = fastdp.Clipper(model, 1.0)
+    model.insert(0, nn.BatchNorm1d(3, affine=False))
+    with pytest.raises(FastDPError, match="BatchNorm"):
+        clipper.backward(wavy_losses(model, torch.randn(4, 3)))
+
+
+def test_ddp_is_refused_whichever_comes_first(tmp_path):
+    dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        with pytest.raises(FastDPError, match="DistributedDataParallel"):
+            fastdp.Clipper(DistributedDataParallel(mlp(3, 2)), 1.0)
+        model = mlp(3, 2)
+        fastdp.Clipper(model, 1.0)
+        with pytest.raises(FastDPError, match="DistributedDataParallel"):
+            DistributedDataParallel(model)(torch.randn(4, 3))
+    finally:
+        dist.destroy_process_group()
