@@ -27,13 +27,7 @@ using PyData = std::tuple<Address, int>;
 using PyRows = std::tuple<Address, int, Triple, Triple>;
 using Target = std::tuple<int, Address, int>;
 
-#ifdef FASTDP_WITH_CUDA
-#define FASTDP_CUDA_KERNEL(name) cuda::name
-#else
-#define FASTDP_CUDA_KERNEL(name) nullptr
-#endif
-#define FASTDP_RUN(name, job, target) \
-  run(job, target, cpu::kernels().name, FASTDP_CUDA_KERNEL(name))
+#define FASTDP_RUN(name, job, target) run(job, target, cpu::kernels().name, cuda::kernels().name)
 
 template <class Job>
 struct Entry {
@@ -162,12 +156,9 @@ void conv_sample_grads(Target target, PyData x, const Sizes& shape, const Sizes&
   FASTDP_RUN(conv_sample_grads, job, target);
 }
 
-const char* why_cuda_unusable([[maybe_unused]] int device) {
-#ifdef FASTDP_WITH_CUDA
-  return cuda::why_unusable(device);
-#else
-  return "the extension was built without CUDA";
-#endif
+const char* why_cuda_unusable(int device) {
+  const auto ask = cuda::kernels().why_unusable;
+  return ask ? ask(device) : "the extension was built without CUDA";
 }
 
 PYBIND11_MODULE(_C, module) {

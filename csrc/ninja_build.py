@@ -1,7 +1,6 @@
 """Compiles the extension with ninja. Needs neither torch nor a GPU."""
 
 import os
-import platform
 import re
 import shlex
 import shutil
@@ -131,19 +130,16 @@ def build(
     # After the user's flags: the kernels test for NaN, and rely on the order of their sums.
     cxx += ["-fno-fast-math", "-ffp-contract=fast", "-fno-math-errno"]
     bindings = [*cxx, "-O1", "-isystem", pybind11.get_include()]
-    bindings += [
-        "-isystem",
-        sysconfig.get_path("include"),
-        *(["-DFASTDP_WITH_CUDA"] if nvcc else []),
-    ]
+    bindings += ["-isystem", sysconfig.get_path("include")]
     defines = [f'-DFASTDP_{name}_DIGEST="{digest}"' for name, digest in digests.items()]
     objects = {
-        "bindings_cuda.o" if nvcc else "bindings.o": ("bindings.cpp", bindings),
+        "bindings.o": ("bindings.cpp", bindings),
         "build_info.o": ("build_info.cpp", [*cxx, *defines]),
         "dispatch.o": ("cpu/dispatch.cpp", cxx),
         "threads.o": ("cpu/threads.cpp", [*cxx, *openmp]),
     }
-    x86 = platform.machine().lower() in ("x86_64", "amd64")
+    # The compiler's target decides, as it does in dispatch.cpp: it need not be this machine.
+    x86 = "#define __x86_64__ " in run([*cxx, "-dM", "-E", "-xc++", "-"])
     for isa, flags in {"baseline": [], **(_X86_ISAS if x86 else {})}.items():
         objects[f"{isa}.o"] = ("cpu/kernels.cpp", [*cxx, *flags, f"-DFASTDP_ISA={isa}"])
     libraries = [*openmp, *shlex.split(os.environ.get("LDFLAGS", ""))]
@@ -152,6 +148,8 @@ def build(
     if nvcc:
         objects["cuda.o"] = ("cuda/kernels.cu", nvcc_command(nvcc, architectures))
         libraries += _cuda_libraries(nvcc)
+    else:
+        objects["no_cuda.o"] = ("cuda/absent.cpp", cxx)
 
     plan = _RULES
     for name, (source, tool) in objects.items():

@@ -10,6 +10,13 @@ namespace fastdp {
 
 constexpr int kTile = 256, kBlocksPerTile = 16;
 
+struct OneLane {
+  using Floats = float;
+  using Ints = int32_t;
+  static FASTDP_INLINE float to_floats(int32_t value) { return float(value); }
+  static FASTDP_INLINE float sqrt(float value) { return sqrtf(value); }
+};
+
 template <int kBits, class Words>
 FASTDP_INLINE void add_xor_rotate(Words& total, Words addend, Words& target) {
   total += addend;

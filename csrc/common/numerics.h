@@ -43,7 +43,9 @@ FASTDP_INLINE void clip_sample(const FactorsJob& job, int64_t i) {
   double sum = 0;
   for (int64_t n = 0; n < job.N; ++n) sum += job.squares[n * job.B + i];
   const float total = float(sum), factor = job.max_norm / sqrtf(total + kTiny * 0x1p36f);
-  job.factors[i] = total >= 0 && total < INFINITY ? (factor < 1 ? factor : 1) : 0;
+  // A subnormal factor may have been rounded up by as much as its own size.
+  const bool usable = total >= 0 && total < INFINITY && factor >= kTiny;
+  job.factors[i] = usable ? (factor < 1 ? factor : 1) : 0;
   job.norms[i] = sqrtf(total);
 }
 

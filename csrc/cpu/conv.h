@@ -2,6 +2,7 @@
 // A task is one group of one sample, or a block of its p outputs when the batch is small.
 #pragma once
 
+#include "cpu/depthwise.h"
 #include "cpu/patches.h"
 
 namespace fastdp::cpu {
@@ -106,6 +107,7 @@ inline double block_gradient(const ConvJob& job, PatchPacker& packer, float* g_b
 }
 
 void conv_sample_grads(const ConvJob& job, int threads) {
+  if (is_depthwise(job)) return depthwise_sample_grads(job, threads);
   // Each block packs the patches anew, which fewer outputs than this would not repay.
   constexpr int64_t kFewestOutputs = 16;
   const int64_t T = job.g.width, units = job.B * job.groups;
@@ -123,11 +125,7 @@ void conv_sample_grads(const ConvJob& job, int threads) {
                                      first, lesser(outputs, job.p - first));
     }
   });
-  for (int64_t i = 0, task = 0; i < job.B; ++i) {
-    double total = 0;
-    for (int64_t k = 0; k < job.groups * blocks; ++k) total += squares[task++];
-    job.norms[i] = float(total);
-  }
+  add_up_rows(squares, job.B, job.groups * blocks, job.norms);
 }
 
 }  // namespace

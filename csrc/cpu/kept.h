@@ -35,15 +35,16 @@ void kept_norms(const KeptNormsJob& job, int threads) {
   });
 }
 
-// Columns [at, at + count) of one tensor's sum, four samples to a pass over them.
-inline void sum_columns(const KeptSumsJob& job, const Kept& kept, int64_t at, int64_t count) {
+// Columns [at, at + count) of the sum over samples [i, end), four samples to a pass over them.
+inline void sum_samples(const KeptSumsJob& job, const Kept& kept, int64_t at, int64_t count,
+                        int64_t i, int64_t end, float* sum) {
   alignas(64) static const float zeros[kKeptRun] = {};
-  alignas(64) float buffers[4][kKeptRun], sum[kKeptRun];
+  alignas(64) float buffers[4][kKeptRun];
   memset(sum, 0, ceil_div(count, kLanes) * sizeof(Vec));
-  for (int64_t i = 0; i < job.B;) {
+  while (i < end) {
     const float* rows[4] = {zeros, zeros, zeros, zeros};
     float c[4] = {};
-    for (int k = 0; k < 4 && i < job.B; ++i) {
+    for (int k = 0; k < 4 && i < end; ++i) {
       if (job.factors[i] == 0) continue;  // It may hold NaN.
       c[k] = job.factors[i];
       rows[k] = widened(kept.grads, i * kept.size + at, count, buffers[k]);
@@ -54,6 +55,22 @@ inline void sum_columns(const KeptSumsJob& job, const Kept& kept, int64_t at, in
       for (int k = 1; k < 4; ++k) four += c[k] * load(rows[k] + j, lanes);
       store(sum + j, load(sum + j) + four);
     });
+  }
+}
+
+// Columns [at, at + count) of one tensor's sum. A large batch moves on to double, run by run.
+inline void sum_columns(const KeptSumsJob& job, const Kept& kept, int64_t at, int64_t count) {
+  constexpr int64_t kSampleRun = 64;
+  alignas(64) float sum[kKeptRun];
+  sum_samples(job, kept, at, count, 0, lesser(job.B, kSampleRun), sum);
+  if (job.B > kSampleRun) {
+    alignas(64) double totals[kKeptRun];
+    for (int64_t j = 0; j < count; ++j) totals[j] = sum[j];
+    for (int64_t i = kSampleRun; i < job.B; i += kSampleRun) {
+      sum_samples(job, kept, at, count, i, lesser(job.B, i + kSampleRun), sum);
+      for (int64_t j = 0; j < count; ++j) totals[j] += sum[j];
+    }
+    for (int64_t j = 0; j < count; ++j) sum[j] = float(totals[j]);
   }
   float* out = kept.sum + at;
   for_vectors(0, count, [&](int64_t j, int lanes) {

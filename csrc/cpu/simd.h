@@ -134,5 +134,13 @@ inline double dot(const float* x, const float* y, int64_t n) {
   return total;
 }
 
+inline void add_up_rows(const double* parts, int64_t rows, int64_t width, float* totals) {
+  for (int64_t i = 0; i < rows; ++i) {
+    double total = 0;
+    for (int64_t k = 0; k < width; ++k) total += parts[i * width + k];
+    totals[i] = float(total);
+  }
+}
+
 }  // namespace
 }  // namespace fastdp::cpu

@@ -10,15 +10,18 @@ struct Queue {
   void* stream;
 };
 
-void linear_ghost_norms(const GhostJob& job, Queue queue);
-void kept_norms(const KeptNormsJob& job, Queue queue);
-void kept_clipped_sums(const KeptSumsJob& job, Queue queue);
-void clip_factors(const FactorsJob& job, Queue queue);
-void add_noise(const NoiseJob& job, Queue queue);
-// Only for one input channel to a group.
-void conv_sample_grads(const ConvJob& job, Queue queue);
+struct Kernels {
+  // Why the kernels cannot run on a device, or null if they can.
+  const char* (*why_unusable)(int device);
+  void (*linear_ghost_norms)(const GhostJob&, Queue);
+  void (*kept_norms)(const KeptNormsJob&, Queue);
+  void (*kept_clipped_sums)(const KeptSumsJob&, Queue);
+  void (*clip_factors)(const FactorsJob&, Queue);
+  void (*add_noise)(const NoiseJob&, Queue);
+  void (*conv_sample_grads)(const ConvJob&, Queue);
+};
 
-// Why the kernels cannot run on a device, or null if they can.
-const char* why_unusable(int device);
+// All null in a build without CUDA.
+const Kernels& kernels();
 
 }  // namespace fastdp::cuda

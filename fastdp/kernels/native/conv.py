@@ -1,5 +1,7 @@
 """Per-sample gradients of convolutions: all of them on a CPU, depthwise ones on a GPU."""
 
+import math
+
 from torch import Tensor
 
 from fastdp.kernels.geometry import ConvGeometry
@@ -16,10 +18,13 @@ def is_depthwise(x: Tensor, g: Tensor, geometry: ConvGeometry) -> bool:
 
 
 def accepts_conv(x: Tensor, g: Tensor, geometry: ConvGeometry) -> bool:
-    if x.dtype not in DTYPES or g.dtype not in DTYPES:
+    if x.dtype not in DTYPES or g.dtype is not x.dtype:
         return False
-    # The CUDA kernel counts the pixels of one channel in 32 bits.
-    return x.is_cpu or (is_depthwise(x, g, geometry) and g.shape[2:].numel() < 2**31)
+    if x.is_cpu:
+        return True
+    # The CUDA kernel counts the pixels of one padded channel in 32 bits.
+    pixels = math.prod(n + 2 * pad for n, pad in zip(x.shape[2:], geometry.padding, strict=True))
+    return is_depthwise(x, g, geometry) and pixels < 2**30
 
 
 def conv_sample_grads(x: Tensor, g: Tensor, geometry: ConvGeometry) -> tuple[Tensor, Tensor]:

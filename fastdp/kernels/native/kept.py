@@ -7,10 +7,19 @@ from fastdp.kernels.native import arguments
 from fastdp.kernels.native.arguments import DTYPES, addresses, new_floats
 from fastdp.kernels.native.extension import compiled
 
+# One CUDA block sums a sample's squares, which would leave most of a GPU idle on larger tensors.
+MAX_CUDA_NORM_SIZE = 1 << 18
 
-def accepts_norms(grads: list[Tensor]) -> bool:
+
+def _share_a_dtype(grads: list[Tensor]) -> bool:
     dtype = grads[0].dtype
     return dtype in DTYPES and all(grad.dtype is dtype for grad in grads)
+
+
+def accepts_norms(grads: list[Tensor]) -> bool:
+    first = grads[0]
+    fits = first.is_cpu or max(map(Tensor.numel, grads)) <= MAX_CUDA_NORM_SIZE * first.shape[0]
+    return fits and _share_a_dtype(grads)
 
 
 def kept_norms(grads: list[Tensor]) -> Tensor:
@@ -32,7 +41,7 @@ def kept_norms(grads: list[Tensor]) -> Tensor:
 
 def accepts_sums(grads: list[Tensor], factors: Tensor, outs: list[Tensor] | None) -> bool:
     wide = factors.dtype is torch.float32 and all(out.dtype is torch.float32 for out in outs or ())
-    return wide and accepts_norms(grads)
+    return wide and _share_a_dtype(grads)
 
 
 def kept_clipped_sums(

@@ -12,7 +12,7 @@ MAX_CPU_ROWS, MAX_CUDA_ROWS = 16, 8
 
 def accepts_ghost(a: Tensor, g: Tensor) -> bool:
     longest = MAX_CPU_ROWS if a.is_cpu else MAX_CUDA_ROWS
-    return a.shape[1] <= longest and a.dtype in DTYPES and g.dtype in DTYPES
+    return a.shape[1] <= longest and a.dtype in DTYPES and g.dtype is a.dtype
 
 
 def linear_ghost_norms(a: Tensor, g: Tensor) -> Tensor:
