@@ -1,0 +1,95 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from fastdp.kernels import numerics
+from fastdp.kernels.reference import linear as reference
+
+
+def true_squares(a, g):
+    weight = a.new_zeros(g.shape[2], a.shape[2], dtype=torch.float64, requires_grad=True)
+    grads = (
+        torch.autograd.grad(F.linear(rows, weight), weight, out)[0]
+        for rows, out in zip(a.double(), g.double(), strict=True)
+    )
+    return torch.stack([grad.square().sum() for grad in grads])
+
+
+def check(native, a, g):
+    s = (a.double().norm(dim=2) * g.double().norm(dim=2)).sum(1)
+    squares = true_squares(a, g)
+    expected = numerics.with_base_margin(squares, s * s * 2.0**29)  # The margin of fp32.
+    native.check(native.linear_ghost_norms(a, g), expected, s * s / a.shape[1] ** 0.5, roundings=6)
+
+
+@pytest.mark.parametrize(("d", "p"), [(17, 33), (130, 64), (1025, 9), (7, 8300)])
+def test_matches_one_sample_at_a_time(native, dtype, d, p):
+    for rows in (1, 2, 3, 4, 5, 8) if native.is_gpu else (1, 2, 3, 4, 5, 8, 13, 16):
+        check(native, native.randn(3, rows, d, dtype=dtype), native.randn(3, rows, p, dtype=dtype))
+
+
+def test_any_strides(native, dtype):
+    a, g = native.randn(3, 5, 70, dtype=dtype), native.randn(3, 5, 37, dtype=dtype)
+    check(native, native.with_gaps(a), g.permute(2, 1, 0).contiguous().permute(2, 1, 0))
+    check(native, a[:1].expand_as(a), g[:, :, :1].expand_as(g))
+
+
+@pytest.mark.parametrize("width", [1, 2, 64, 1000, 9000])
+@pytest.mark.parametrize("rows", [2, 8])
+@pytest.mark.parametrize("equal_terms", [False, True])
+def test_cancelling_rows_are_never_too_small(native, dtype, width, rows, equal_terms):
+    samples = 24
+    a = native.randn(samples, 1, 1 if equal_terms else width).expand(-1, -1, width)
+    gap = torch.logspace(-8, -1, samples, device=native.device)[:, None, None]
+    a = (a * (1 + gap * native.randn(samples, rows, 1))).to(dtype)
+    g = (native.randn(samples, 1, 5) * native.tensor([1, -1] * (rows // 2))[:, None]).to(dtype)
+    norms = native.linear_ghost_norms(a, g)
+    assert (norms >= true_squares(a, g)).all()
+    # Here the result is mostly margin, which must be that of the specification.
+    torch.testing.assert_close(norms[:8], reference.linear_ghost_norms(a, g)[:8], rtol=0.3, atol=0)
+
+
+@pytest.mark.parametrize(("small", "large"), [(1e-25, 1e15), (1e-22, 1e17), (1e-41, 1e17)])
+def test_underflow_is_never_too_small(native, small, large):
+    a, g = native.randn(4, 3, 50) * small, native.randn(4, 3, 20) * large
+    for pair in ((a, g), (g, a)):
+        assert (native.linear_ghost_norms(*pair) >= true_squares(*pair)).all()
+
+
+def test_overflow_is_not_finite(native):
+    a = native.randn(2, 3, 50) * 1e12
+    assert not native.linear_ghost_norms(a, a).isfinite().any()
+
+
+@pytest.mark.parametrize("operand", [0, 1])
+def test_a_non_finite_sample_stays_apart(native, dtype, non_finite, operand):
+    pair = [native.randn(4, 3, 45, dtype=dtype), native.randn(4, 3, 19, dtype=dtype)]
+    clean = native.linear_ghost_norms(*pair)
+    pair[operand][1, 2, -1] = non_finite
+    norms = native.linear_ghost_norms(*pair)
+    assert not norms[1].isfinite()
+    assert torch.equal(norms[[0, 2, 3]], clean[[0, 2, 3]])
+
+
+def test_a_batch_past_65535(native):
+    a, g = native.randn(65_600, 1, 2), native.randn(65_600, 1, 3)
+    squares = (a.double().square().sum(2) * g.double().square().sum(2)).flatten()
+    native.check(native.linear_ghost_norms(a, g), squares * (1 + 2.0**-22))
+
+
+def test_offsets_past_32_bits(native):
+    # Only the pages that are written take up memory.
+    far = torch.empty(2**31 + 64, dtype=torch.bfloat16, device=native.device)
+    a = far.as_strided((3, 2, 20), (2**30, 20, 1)).copy_(native.randn(3, 2, 20))
+    check(native, a, native.randn(3, 2, 9, dtype=a.dtype))
+
+
+def test_repeats(native):
+    a, g = native.randn(7, 8, 900), native.randn(7, 8, 700)
+    native.check_repeats(lambda: native.linear_ghost_norms(a, g))
+
+
+def test_leaves_long_sequences_and_float64(native):
+    long = native.randn(2, 9 if native.is_gpu else 17, 4)
+    assert not native.accepts("linear_ghost_norms", long, long)
+    assert not native.accepts("linear_ghost_norms", long[:, :2].double(), long[:, :2].double())
