@@ -10,11 +10,16 @@ import torch
 
 from fastdp.errors import FastDPError
 from fastdp.kernels.kernel import Kernel
+from fastdp.ops.tuner import Tuner
 
 _PACKAGES = {"native": "native", "triton": "triton", "torch": "reference"}
 # Triton is absent for CPUs, where only its interpreter runs: that takes FASTDP_BACKEND=triton.
 _PREFERENCE = {"cpu": ("native", "torch"), "cuda": ("native", "triton", "torch")}
+BACKENDS = tuple(_PACKAGES)
+# Elsewhere the first backend that accepts a call runs it.
+TUNED_DEVICES = ("cuda",)
 
+tuner = Tuner()
 # The backend that last ran each kernel, for reports and for tests that must not see a fallback.
 last_used: dict[str, str] = {}
 
@@ -49,7 +54,12 @@ def candidates(name: str, device_type: str, request: str) -> tuple[tuple[str, Ke
 
 def run(name: str, device: torch.device, *args: Any) -> Any:
     """Runs kernel `name` on checked arguments."""
-    for backend, kernel in candidates(name, device.type, requested()):
+    device_type, request = device.type, requested()
+    options = candidates(name, device_type, request)
+    if device_type in TUNED_DEVICES and request == "auto":
+        last_used[name], result = tuner.run(name, device, options, args)
+        return result
+    for backend, kernel in options:
         if kernel.accepts(*args):
             last_used[name] = backend
             return kernel.run(*args)

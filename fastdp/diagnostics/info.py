@@ -1,0 +1,66 @@
+"""Versions, the backends that each kernel has on each device, and what is missing."""
+
+import importlib.metadata
+import platform
+
+import torch
+
+import fastdp
+from fastdp.diagnostics.text import wrapped
+from fastdp.errors import FastDPError
+from fastdp.ops import backends
+
+_DEVICES = ("cpu", "cuda")
+_NO_GPU = "torch sees no CUDA device"
+
+
+def _triton_version() -> str:
+    try:
+        return importlib.metadata.version("triton")
+    except importlib.metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def _gpus() -> str:
+    if not torch.cuda.is_available():
+        return f"none: {_NO_GPU}" if torch.version.cuda else "none: this torch has no CUDA"
+    gpus = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+    return ", ".join(dict.fromkeys(f"{gpu.name} (sm_{gpu.major}{gpu.minor})" for gpu in gpus))
+
+
+def _order(kernel: str, device_type: str) -> str:
+    try:
+        options = backends.candidates(kernel, device_type, backends.requested())
+    except FastDPError:
+        return "refused"
+    return ", ".join(backend for backend, _ in options)
+
+
+def report() -> str:
+    cuda = f", built for CUDA {torch.version.cuda}" if torch.version.cuda else ""
+    facts = {
+        "fastdp": fastdp.__version__,
+        "python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
+        "torch": f"{torch.__version__}{cuda}",
+        "triton": _triton_version(),
+        "native": backends.package("native").describe(),
+        "gpu": _gpus(),
+        "backend": f"{backends.requested()} (FASTDP_BACKEND)",
+    }
+    lines = [wrapped(f"{name:<9}{fact}", " " * 9) for name, fact in facts.items()]
+    heading = "cuda" if torch.cuda.is_available() else "cuda (if there were one)"
+    lines += ["", f"{'kernel':<24}{'cpu':<18}{heading}"]
+    for kernel in backends.package("torch").KERNELS:
+        lines.append(f"{kernel:<24}{_order(kernel, 'cpu'):<18}{_order(kernel, 'cuda')}")
+    lines += ["", "The first backend that accepts a call's shapes and dtypes runs it."]
+    if backends.requested() == "auto":
+        lines.append(
+            "On cuda, those that accept it are checked and timed, and the fastest runs it."
+        )
+    missing = [
+        wrapped(f"  {backend} on {device_type}: {reason}", "    ")
+        for device_type in _DEVICES
+        for backend in backends.BACKENDS
+        if (reason := backends.package(backend).why_missing(device_type))
+    ]
+    return "\n".join([*lines, "", "Missing:", *missing] if missing else lines)

@@ -1,0 +1,166 @@
+"""Compares a kernel with the reference in float64, on arguments from `synthetic`."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastdp.kernels import numerics, reference
+from fastdp.kernels.reference.conv import patches, pixels
+from fastdp.ops import signatures
+from fastdp.ops.signatures import Arguments, tensors_in
+
+# Tolerances are shares of a result's largest entry, or of each squared norm. This one is above
+# what fp32 sums of thousands of terms lose, and below one rounding to TF32 or 16 bits.
+_FP32 = 1e-4
+_TF32 = 2.0**-9
+# In fp32, √(−2 ln u) is off by up to 2⁻¹² where u rounds to 1.
+_NOISE = 5e-4
+_FACTORED_NORMS = (
+    "linear_ghost_norms",
+    "linear_stream_norms",
+    "conv_ghost_norms",
+    "embedding_norms",
+    "tied_cross_terms",
+)
+
+
+def _mapped(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    if isinstance(value, list):
+        return [_mapped(item, change) for item in value]
+    return change(value) if isinstance(value, Tensor) else value
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)
+
+
+def _in_float64(tensor: Tensor) -> Tensor:
+    return tensor.double() if tensor.is_floating_point() else tensor
+
+
+def _results(run: Callable[..., Any], arguments: Arguments) -> list[Tensor]:
+    """What `run` adds to copies of its buffers, or else what it returns."""
+    own = {
+        role: _mapped(value, _copy) if role in signatures.WRITTEN else value
+        for role, value in arguments.items()
+    }
+    returned = run(*own.values())
+    return signatures.written(own) or tensors_in(returned)
+
+
+def _margin(kernel: str, arguments: Arguments, squares: Tensor) -> Tensor:
+    """The most that any backend's margins add to the `squares` of a factored norm: `[B]`."""
+    g = arguments["g"]
+    unit = numerics.unit_roundoff(torch.float32)
+    base = 2 * numerics.BASE_ROUNDINGS * unit
+    if "ids" in arguments:
+        s = g.norm(dim=2).sum(1)
+        if "out_a" in arguments:
+            s = s + (arguments["out_a"].norm(dim=2) * arguments["out_g"].norm(dim=2)).sum(1)
+        return base * s * s
+    if geometry := arguments.get("geometry"):
+        x = arguments["x"].unflatten(1, (geometry.groups, -1))
+        a_norms = patches(x.square().sum(2), geometry).sum(3).sqrt()
+        d, g = x.shape[2] * geometry.taps, pixels(g, geometry.groups)
+    else:
+        a_norms, d, g = arguments["a"].norm(dim=2)[:, None], arguments["a"].shape[2], g[:, None]
+    rows, p = g.shape[2:]
+    s_squared = (a_norms * g.norm(dim=3)).sum(2).square().sum(1)
+    if arguments.get("mask") is not None:
+        s_squared = s_squared * arguments["mask"].square().max()
+    if "ghost" not in kernel:
+        return base * s_squared
+    # A small group can cancel by chance, which the sum over all groups does not show.
+    explained = numerics.CANCELLATION / 2 * rows * squares if d * p >= 256 else 0
+    # Tensor cores truncate, and add three products for each term of fp32 operands.
+    gram_error = 8 * (numerics.gram_roundings(d) + numerics.gram_roundings(p) + 4) * unit
+    return base * s_squared + gram_error * (s_squared - explained).clamp(min=0)
+
+
+def _tolerance(kernel: str, arguments: Arguments) -> float:
+    dtype = tensors_in(list(arguments.values()))[0].dtype
+    tf32 = dtype == torch.float32 and signatures.allows_tf32(kernel)
+    if kernel.endswith("sample_grads") and tf32:
+        return _TF32
+    return _NOISE if kernel == "add_noise" else _FP32
+
+
+def _share(got: Tensor, want: Tensor, below: Tensor, above: Tensor) -> float:
+    """The largest error over its allowance. Entries of the first axis are finite or not as one."""
+    got_finite, finite = (x.isfinite().reshape(len(x), -1).all(1) for x in (got, want))
+    if not torch.equal(got_finite, finite):
+        return math.inf
+    error = got - want
+    shares = error.abs().div_(torch.where(error < 0, below, above).clamp_(min=1e-300))
+    return float(torch.where(finite, shares.reshape(len(got), -1).amax(1), 0).max())
+
+
+def _share_of_squares(got: Tensor, want: Tensor, margin: Tensor | float = 0.0) -> float:
+    """A margin only raises a norm: one that is too small would break the bound."""
+    got, want = got.flatten(), want.flatten()
+    return _share(got, want, _FP32 * want, _FP32 * want + margin)
+
+
+def _share_of_values(got: Tensor, want: Tensor, tolerance: float) -> float:
+    got, want = torch.atleast_1d(got, want)
+    sizes = want.abs().nan_to_num_(0, 0, 0)
+    largest = sizes.max().clamp(min=1)
+    allowed = sizes.mul_(torch.finfo(got.dtype).eps).add_(tolerance * largest)
+    return _share(got, want, allowed, allowed)
+
+
+class Comparison:
+    """One call and its float64 result. The arguments are left as they are."""
+
+    def __init__(self, kernel: str, args: Sequence[Any]) -> None:
+        self._kernel, self._arguments = kernel, signatures.named(kernel, args)
+        exact = {role: _mapped(value, _in_float64) for role, value in self._arguments.items()}
+        self._expected = _results(reference.KERNELS[kernel].run, exact)
+        if kernel in _FACTORED_NORMS:
+            underflow = numerics.total_floor(torch.float32)
+            self._margin = _margin(kernel, exact, self._expected[0]) + underflow
+
+    def _dtypes(self) -> list[torch.dtype]:
+        if buffers := signatures.written(self._arguments):
+            return [buffer.dtype for buffer in buffers]
+        data = next(x for x in tensors_in(list(self._arguments.values())) if x.is_floating_point())
+        dtypes = [numerics.wide(data.dtype)] * len(self._expected)
+        return [data.dtype, *dtypes[1:]] if self._kernel.endswith("backward") else dtypes
+
+    def results(self, run: Callable[..., Any]) -> list[Tensor]:
+        return _results(run, self._arguments)
+
+    def error(self, results: list[Tensor]) -> float:
+        """The worst error as a share of what rounding explains: a kernel agrees up to 1.
+
+        It is infinite for a wrong shape or dtype, and where only one side is finite.
+        """
+        kernel, expected = self._kernel, self._expected
+        forms = [(want.shape, dtype) for want, dtype in zip(expected, self._dtypes(), strict=True)]
+        if [(got.shape, got.dtype) for got in results] != forms:
+            return math.inf
+        got, want = results[0], expected[0]
+        if kernel == "tied_cross_terms":
+            # It has either sign, and can be near zero by chance.
+            allowed = _FP32 * want.abs().nan_to_num(0, 0, 0).max() + self._margin
+            return _share(got, want, allowed, allowed)
+        if kernel in _FACTORED_NORMS:
+            return _share_of_squares(got, want, self._margin)
+        if kernel == "kept_norms":
+            return _share_of_squares(got, want)
+        tolerance = _tolerance(kernel, self._arguments)
+        if kernel.endswith("sample_grads"):
+            # The bound needs the norms of the values that were kept, however those were rounded.
+            kept = got.double().square_().flatten(1).sum(1)
+            return max(_share_of_values(got, want, tolerance), _share_of_squares(results[1], kept))
+        pairs = zip(results, expected, strict=True)
+        return max(_share_of_values(got, want, tolerance) for got, want in pairs)
+
+
+def describe(error: float) -> str:
+    if math.isinf(error):
+        return "its result has the wrong shape or dtype, or non-finite values in the wrong places"
+    return f"it differs from float64 by {error:.3g} times what rounding explains"

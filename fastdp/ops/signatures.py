@@ -1,0 +1,66 @@
+"""What the arguments of each kernel mean, going by the parameter names of its reference."""
+
+import functools
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastdp.kernels import reference
+
+Arguments = dict[str, Any]
+
+WRITTEN = ("out", "outs", "tensors")
+
+# One letter for each leading axis, by the first word of the kernel's name. The axes after those,
+# a convolution's pixels or a kept gradient's own, have no name. S is a tied layer's T.
+_TABLE = {"ids": "BT", "g": "BTd", "factors": "B", "out": "pd", "out_a": "BSd", "out_g": "BSp"}
+_AXES = {
+    "linear": {"a": "BTd", "g": "BTp", "mask": "pd", "factors": "B", "out": "pd"},
+    "conv": {"x": "BC", "g": "BP", "factors": "B", "out": "Pc"},
+    "embedding": _TABLE,
+    "tied": _TABLE,
+    "row": {"x": "BTd", "g": "BTd", "weight": "d"},
+    "group": {"x": "BCT", "g": "BCT", "weight": "C"},
+    "kept": {"grads": "B", "factors": "B", "outs": ""},
+    "clip": {"squares": "TB"},
+    "add": {"tensors": ""},
+}
+
+
+@functools.cache
+def _parameters(kernel: str) -> tuple[str, ...]:
+    return tuple(inspect.signature(reference.KERNELS[kernel].run).parameters)
+
+
+def named(kernel: str, args: Sequence[Any]) -> Arguments:
+    return dict(zip(_parameters(kernel), args, strict=True))
+
+
+@functools.cache
+def axes(kernel: str) -> dict[str, str]:
+    """The names of the axes of each parameter that holds tensors."""
+    return _AXES[kernel.partition("_")[0]]
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    """The tensors of an argument, of a result, or of a sequence of them."""
+    if isinstance(value, list | tuple):
+        return [tensor for item in value for tensor in tensors_in(item)]
+    return [value] if isinstance(value, Tensor) else []
+
+
+def written(arguments: Arguments) -> list[Tensor]:
+    return tensors_in([arguments.get(name) for name in WRITTEN])
+
+
+def tf32_setting(kernel: str) -> Any:
+    """The object whose `fp32_precision` the kernel follows."""
+    backends: Any = torch.backends
+    return backends.cudnn.conv if kernel.startswith("conv") else backends.cuda.matmul
+
+
+def allows_tf32(kernel: str) -> bool:
+    return tf32_setting(kernel).fp32_precision == "tf32"
