@@ -1,0 +1,50 @@
+"""The least that a kernel call must compute and move, and how fast this machine does either."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from measure import interleaved_medians
+
+from fastdp.ops import signatures
+
+
+class Rates(NamedTuple):
+    """Each is per second. Bytes are those read plus those written."""
+
+    flops: float
+    bytes: float
+
+
+def measure_rates(device: torch.device, dtype: torch.dtype, side: int) -> Rates:
+    # Random values: tensor cores draw less power on zeros, and run faster than they can on data.
+    left, right, product = torch.randn(3, side, side, dtype=dtype, device=device)
+    source, target = torch.zeros(2, 16 * side * side, dtype=torch.float32, device=device)
+    seconds = interleaved_medians(
+        {"gemm": lambda: torch.mm(left, right, out=product), "copy": lambda: target.copy_(source)},
+        str(device),
+        repeats=7,
+    )
+    return Rates(2 * side**3 / seconds["gemm"], 2 * source.nbytes / seconds["copy"])
+
+
+def _flops(kernel: str, arguments: signatures.Arguments) -> int:
+    if kernel == "tied_cross_terms":
+        return 2 * arguments["g"].numel() * arguments["out_a"].shape[1]
+    if kernel.startswith("linear"):
+        (matrices, T, d), p = arguments["a"].shape, arguments["g"].shape[2]
+    elif kernel.startswith("conv"):
+        x, g, geometry = arguments["x"], arguments["g"], arguments["geometry"]
+        matrices, T = len(x) * geometry.groups, g.shape[2:].numel()
+        d, p = x.shape[1] // geometry.groups * geometry.taps, g.shape[1] // geometry.groups
+    else:
+        return 0
+    return matrices * (T * (T + 1) * (d + p) if "ghost" in kernel else 2 * T * d * p)
+
+
+def least_work(kernel: str, args: Sequence[Any], result: Any) -> tuple[int, int]:
+    """The flops of the matrix products, and the bytes of each argument and result once."""
+    arguments = signatures.named(kernel, args)
+    results = signatures.written(arguments) or signatures.tensors_in(result)
+    moved = sum(tensor.nbytes for tensor in [*signatures.tensors_in(args), *results])
+    return _flops(kernel, arguments), moved

@@ -1,0 +1,118 @@
+"""Counts the arithmetic, bytes and launches of code that runs on meta tensors."""
+
+import contextlib
+import inspect
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
+from torch.utils.flop_counter import flop_registry
+
+from fastdp.kernels.triton.launch import Launch, cdiv, device_function, recording
+from fastdp.ops import backends, library, signatures
+from fastdp.ops.signatures import tensors_in
+
+_NO_WORK = {"empty", "empty_like", "empty_strided", "new_empty", "_unsafe_view"}
+# They touch only the entries that their indices pick.
+_LOOKUPS = {"embedding", "gather", "nll_loss_forward"}
+
+
+def _whole(count: int, size: int) -> int:
+    return cdiv(count, size) * size
+
+
+def launch_flops(launch: Launch) -> int:
+    """Of a Triton launch's matrix products, with the zeros that fill its tiles up."""
+    options = launch.options
+    if "PRECISION" not in options:
+        return 0
+    parameters = inspect.signature(device_function(launch.name).fn).parameters
+    sizes, depth = dict(zip(parameters, launch.args, strict=False)), options["DEPTH"]
+    if launch.name == "norms.ghost_tiles":
+        terms = _whole(sizes["d"], depth) + _whole(sizes["p"], depth)
+        products = launch.programs * options["TILE"] ** 2 * terms
+    else:
+        outputs = launch.programs * options["TILE_P"] * options["TILE_D"]
+        if launch.name == "products.sample_tiles":
+            products = outputs * _whole(sizes["T"], depth)
+        else:
+            B, T, share = sizes["B"], sizes["T"], sizes["share"]
+            shares = [min(share, B - first) for first in range(0, B, share)]
+            steps = {
+                "products.clipped_tiles": B * cdiv(T, depth),
+                "products.clipped_packed_tiles": sum(cdiv(n * T, depth) for n in shares),
+            }[launch.name]
+            products = outputs // len(shares) * steps * depth
+    # "tf32x3" takes three products for each term.
+    return 2 * products * int(options["PRECISION"].partition("x")[2] or 1)
+
+
+def _bytes(values: Any) -> int:
+    """A broadcast axis is read once."""
+    total = 0
+    for tensor in tensors_in(values):
+        axes = zip(tensor.shape, tensor.stride(), strict=True)
+        total += torch.Size(n for n, step in axes if step).numel() * tensor.element_size()
+    return total
+
+
+class Tally(TorchDispatchMode):
+    """An aten op is one launch, which moves each operand once. Only matrix products are flops."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.flops = self.bytes = self.launches = 0
+        # The flops of fastdp's kernels, by kernel and the shapes of their first two arguments.
+        self.kernel_flops: Counter[str] = Counter()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        packet = func.overloadpacket
+        if func.namespace != "aten" or func.is_view or packet.__name__ in _NO_WORK:
+            return result
+        self.launches += 1
+        read = result if packet.__name__ in _LOOKUPS else args
+        self.bytes += _bytes([read, result])
+        if packet in flop_registry:
+            flops = flop_registry[packet](*args, **kwargs, out_val=result)
+            names = (argument.name for argument in func._schema.arguments)
+            causal = dict(zip(names, args, strict=False)).get("is_causal")
+            self.flops += flops // 2 if causal else flops
+        return result
+
+    def run_kernel(self, name: str, device: torch.device, *args: Any) -> Any:
+        """Takes the place of `backends.run`: Triton's launchers run, and launch nothing."""
+        kernel = backends.package("triton").KERNELS.get(name)
+        if kernel is None or not kernel.accepts(*args):
+            kernel = backends.package("torch").KERNELS[name]
+        flops_before = self.flops
+        # Inside an op's dispatch, the mode is off.
+        counting = contextlib.nullcontext() if _get_current_dispatch_mode() is self else self
+        with recording() as launches, counting:
+            # The reference's wrapper turns autocast off, which the meta device does not have.
+            result = inspect.unwrap(kernel.run)(*args)
+        if launches:
+            self.launches += len(launches)
+            self.flops += sum(map(launch_flops, launches))
+            # A launch over many tensors gets their addresses in a table, not the tensors.
+            once = _bytes([args, signatures.written(signatures.named(name, args)) or result])
+            self.bytes += max(once, sum(_bytes(launch.args) for launch in launches))
+        shapes = " ".join(str(list(tensor.shape)) for tensor in tensors_in(args)[:2])
+        self.kernel_flops[f"{name} {shapes}"] += self.flops - flops_before
+        return result
+
+
+@contextlib.contextmanager
+def tallying() -> Iterator[Tally]:
+    """Counts the block, in which fastdp's ops hand meta tensors on to their kernels."""
+    tally = Tally()
+    with (
+        mock.patch.object(library, "has_data", lambda tensor: True),
+        mock.patch.object(backends, "run", tally.run_kernel),
+        tally,
+    ):
+        yield tally

@@ -1,0 +1,69 @@
+import importlib
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+from fastdp.diagnostics import calls
+from fastdp.kernels import reference
+from fastdp.kernels.kernel import Kernel
+from fastdp.ops import backends, synthetic
+from fastdp.ops.signatures import tensors_in
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture
+def kernels(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    return importlib.import_module("kernels")
+
+
+def toy_report(kernels, tmp_path, *options):
+    file = tmp_path / "kernels.json"
+    status = kernels.main(["--toy", "--repeats", "1", "--json", str(file), *options])
+    return status, json.loads(file.read_text())
+
+
+def test_every_kernel_gets_its_ratios(kernels, tmp_path):
+    status, report = toy_report(kernels, tmp_path, "--device", "cpu")
+    assert status == 0 and report["environment"]["torch"] in torch.__version__
+    assert {row["kernel"] for row in report["rows"]} == set(reference.KERNELS)
+    for row in report["rows"]:
+        rates = report["rates"]
+        floor = max(row["flops"] / rates["flops"], row["bytes"] / rates["bytes"])
+        assert row["vs_floor"] == pytest.approx(row["seconds"] / floor)
+        assert row["vs_best"] == max(row["vs_torch"], row["vs_plain"] or 0)
+
+
+def test_a_wrong_kernel_is_not_timed(kernels, tmp_path, monkeypatch):
+    right = reference.KERNELS["kept_norms"]
+    options = (("native", Kernel(lambda grads: right.run(grads) / 2)), ("torch", right))
+    monkeypatch.setattr(backends, "candidates", lambda *request: options)
+    status, report = toy_report(kernels, tmp_path, "--kernels", "kept_norms")
+    wrong, timed = report["rows"]
+    assert status == 1 and "differs" in wrong["problem"]
+    assert "seconds" not in wrong and timed["vs_torch"] == 1
+
+
+def test_the_plain_compositions_do_the_same_job(kernels):
+    plain = [call for call in kernels.toy_sweep(torch.float32) if call.kernel in kernels.PLAIN]
+    for kernel, _, form in (call for call in plain if call.kernel != "add_noise"):
+        args = synthetic.like(kernel, form, CPU)
+        got, want = (run(*args) for run in (kernels.PLAIN[kernel], reference.KERNELS[kernel].run))
+        torch.testing.assert_close(tensors_in(got), tensors_in(want), rtol=1e-4, atol=1e-4)
+
+
+def test_the_floor_of_a_small_layer(kernels):
+    ghost, _, _, total = calls.linear(torch.bfloat16, 2, 3, 5, 7)
+    operands = 2 * 3 * (5 + 7) * 2
+    found = kernels.least_work(ghost.kernel, ghost.args, torch.empty(2))
+    assert found == (2 * 2 * 6 * (5 + 7), operands + 8)
+    found = kernels.least_work(total.kernel, total.args, torch.empty(7, 5))
+    assert found == (2 * 2 * 3 * 5 * 7, operands + 8 + 140)
+
+
+def test_each_sweep_has_every_kernel(kernels):
+    for sweep in (kernels.gpu_sweep, kernels.cpu_sweep):
+        assert {call.kernel for call in sweep(torch.bfloat16)} == set(reference.KERNELS)
