@@ -1,31 +1,35 @@
 """Triton kernels (see docs/triton-kernels.md). Triton itself is imported on first use."""
 
+import os
+import shutil
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fastdp.kernels.geometry import ConvGeometry
 from fastdp.kernels.kernel import Kernel
 from fastdp.kernels.triton import conv, embedding, kept, linear, noise, normalization
+from fastdp.kernels.triton.configs import LONGEST_AXIS
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-# Offsets are 64-bit, but positions along one axis are 32-bit.
-_LONGEST_AXIS = 1 << 30
 
 
 def _supported(*args: Any) -> bool:
     tensors = [x for arg in args for x in (arg if isinstance(arg, list) else [arg])]
     return all(
-        (x.dtype in _DTYPES or not x.is_floating_point())
-        and max(x.shape, default=0) < _LONGEST_AXIS
+        (x.dtype in _DTYPES or not x.is_floating_point()) and max(x.shape, default=0) < LONGEST_AXIS
         for x in tensors
         if isinstance(x, Tensor)
     )
 
 
-def _one_dtype(a: Tensor, g: Tensor, *rest: Any) -> bool:
-    rows_fit = g.dim() == 3 or g.shape[2:].numel() < _LONGEST_AXIS
-    return a.dtype == g.dtype and rows_fit and _supported(a, g, *rest)
+def _factored(a: Tensor, g: Tensor, *rest: Any) -> bool:
+    fits = True
+    if rest and isinstance(rest[0], ConvGeometry):
+        # A convolution's rows and columns each span several axes.
+        fits = max(g.shape[2:].numel(), a.shape[1] * rest[0].taps) < LONGEST_AXIS
+    return a.dtype == g.dtype and fits and _supported(a, g, *rest)
 
 
 _FACTORED = (
@@ -48,9 +52,20 @@ _OTHERS = (
 )
 
 KERNELS: dict[str, Kernel] = {
-    **{run.__name__: Kernel(run, _one_dtype) for run in _FACTORED},
+    **{run.__name__: Kernel(run, _factored) for run in _FACTORED},
     **{run.__name__: Kernel(run, _supported) for run in _OTHERS},
 }
+
+
+def _why_not_compiled() -> str | None:
+    if torch.version.hip:
+        return "the Triton kernels are written for NVIDIA GPUs"
+    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+        return "Triton needs a C compiler to build its launcher: install gcc, or set CC"
+    devices = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
+    if any(torch.cuda.get_device_capability(device) < (8, 0) for device in devices):
+        return "the Triton kernels need compute capability 8.0 or later on every visible GPU"
+    return None
 
 
 def why_missing(device_type: str) -> str | None:
@@ -59,6 +74,9 @@ def why_missing(device_type: str) -> str | None:
         import triton
     except ImportError as error:
         return f"Triton cannot be imported ({error})"
-    if device_type == "cuda" or (device_type == "cpu" and triton.knobs.runtime.interpret):
+    interpreted = triton.knobs.runtime.interpret
+    if device_type == "cuda":
+        return "TRITON_INTERPRET=1 runs on CPU tensors only" if interpreted else _why_not_compiled()
+    if device_type == "cpu" and interpreted:
         return None
     return "Triton needs a CUDA device, or TRITON_INTERPRET=1 for a CPU"

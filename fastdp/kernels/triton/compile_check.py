@@ -6,15 +6,12 @@ import tempfile
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import torch
-
-from fastdp.kernels.geometry import ConvGeometry
-from fastdp.kernels.triton import KERNELS
-from fastdp.kernels.triton.launch import Launch, device_function, recording
+from fastdp.errors import FastDPError
+from fastdp.kernels.triton import compile_cases
+from fastdp.kernels.triton.launch import Launch, device_function
 
 # The most shared memory that one program may ask for.
 SHARED_BYTES = {"sm_80": 166_912, "sm_89": 101_376, "sm_90": 232_448, "sm_100": 232_448}
-_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.half, "fp32": torch.float, "tf32": torch.float}
 _INSTRUCTIONS = {"tcgen05.mma": "tcgen05", "wgmma.mma_async": "wgmma", "mma.sync": "mma"}
 
 
@@ -27,53 +24,6 @@ class CompiledKernel(NamedTuple):
     shared_bytes: int
     instruction: str
     problem: str | None
-
-
-def _calls(dtype: torch.dtype) -> Iterator[tuple[str, str, tuple[Any, ...]]]:
-    """Kernel, label and arguments of calls that between them reach every configuration."""
-
-    def meta(*shape: int, dtype: torch.dtype = dtype) -> torch.Tensor:
-        return torch.empty(shape, dtype=dtype, device="meta")
-
-    c = meta(32, dtype=torch.float32)
-    for p in (3072, 50_257):
-        for T in (1, 8, 512):
-            a, g, label = meta(32, T, 768), meta(32, T, p), f"T={T} p={p}"
-            yield "linear_clipped_sum", label, (a, g, c, meta(p, 768, dtype=c.dtype))
-            if T > 1:
-                yield "linear_ghost_norms", label, (a, g)
-        yield "linear_sample_grads", label, (a, g)
-        yield "linear_stream_norms", label, (a, g, meta(p, 768) if p % 2 else None)
-    geometry = ConvGeometry((3, 3), (1, 1), (1, 1), (1, 1), 1)
-    for layout in (torch.contiguous_format, torch.channels_last):
-        x = meta(32, 64, 14, 14).contiguous(memory_format=layout)
-        yield "conv_ghost_norms", str(layout), (x, x, geometry)
-        yield "conv_sample_grads", str(layout), (x, x, geometry)
-        yield "conv_clipped_sum", str(layout), (x, x, geometry, c, None)
-    ids = meta(32, 512, dtype=torch.int64)
-    yield "row_norm_backward", "d=768", (a, a, meta(768), 1e-5, True)
-    yield "group_norm_backward", "C=512", (a, a, meta(512), 32, 1e-5)
-    yield "embedding_norms", "d=768", (ids, a, -1)
-    yield "embedding_clipped_sum", "d=768", (ids, a, 50_257, -1, c, None)
-    yield "kept_norms", "", ([a],)
-    yield "kept_clipped_sums", "", ([a], c, None)
-    yield "add_noise", "", ([meta(50_257)], 1.0, 1.0, [0] * 8, 0, 0)
-
-
-def _launches(dtype: str) -> list[tuple[str, Launch]]:
-    backends: Any = torch.backends
-    matmul, conv = backends.cuda.matmul, backends.cudnn.conv
-    before = matmul.fp32_precision, conv.fp32_precision
-    matmul.fp32_precision = conv.fp32_precision = "tf32" if dtype == "tf32" else "ieee"
-    found = []
-    try:
-        for name, label, args in _calls(_DTYPES[dtype]):
-            with recording() as launches:
-                KERNELS[name].run(*args)
-            found += [(f"{name} {label}".strip(), launch) for launch in launches]
-    finally:
-        matmul.fp32_precision, conv.fp32_precision = before
-    return found
 
 
 def _compile(launch: Launch, arch: str) -> Any:
@@ -91,13 +41,20 @@ def _compile(launch: Launch, arch: str) -> Any:
     return triton.compile(ASTSource(function, *source), target=target, options=options.__dict__)
 
 
+def _cause(error: BaseException) -> str:
+    """Triton wraps an error once for each call on the way to it, and quotes their source."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return f"{type(error).__name__}: {' '.join(str(error).split())[-200:]}"
+
+
 def inspect(launch: Launch, label: str, dtype: str, arch: str) -> CompiledKernel:
     import triton
 
     try:
         binary = _compile(launch, arch)
     except Exception as error:
-        return CompiledKernel(launch.name, label, dtype, 0, 0, 0, "none", f"fails: {error}")
+        return CompiledKernel(launch.name, label, dtype, 0, 0, 0, "none", f"fails: {_cause(error)}")
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(binary.asm["cubin"])
         file.flush()
@@ -116,9 +73,13 @@ def inspect(launch: Launch, label: str, dtype: str, arch: str) -> CompiledKernel
 
 
 def compile_all(arch: str) -> Iterator[CompiledKernel]:
-    """One row for each launch. TRITON_INTERPRET must not be set."""
+    """One row for each launch of `compile_cases`; its `problem` is None if all is well."""
     if arch not in SHARED_BYTES:
         raise ValueError(f"arch must be one of {', '.join(SHARED_BYTES)}; got {arch!r}")
-    for dtype in _DTYPES:
-        for label, launch in _launches(dtype):
+    import triton
+
+    if triton.knobs.runtime.interpret:
+        raise FastDPError("Triton cannot compile while it interprets. Unset TRITON_INTERPRET.")
+    for dtype in compile_cases.DTYPES:
+        for label, launch in compile_cases.launches(dtype):
             yield inspect(launch, label, dtype, arch)

@@ -9,7 +9,6 @@ from fastdp.kernels.geometry import ConvGeometry
 from fastdp.kernels.triton import factored
 
 _cudnn: Any = torch.backends.cudnn
-_ABSENT_AXIS = (1, 1, 1, 1, 0, 1, 0)
 
 
 def _layer(x: Tensor, g: Tensor, geometry: ConvGeometry) -> factored.Layer:
@@ -27,7 +26,7 @@ def _layer(x: Tensor, g: Tensor, geometry: ConvGeometry) -> factored.Layer:
         p=p,
         tf32=_cudnn.conv.fp32_precision == "tf32",
         groups=groups,
-        window=(channels, geometry.taps, *[_ABSENT_AXIS] * (3 - axes), *spatial),
+        window=(channels, geometry.taps, *(n for axis in reversed(list(spatial)) for n in axis)),
         axes=axes,
         channels_last=x.stride(1) == 1,
     )

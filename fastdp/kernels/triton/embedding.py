@@ -5,7 +5,8 @@ from torch import Tensor
 
 from fastdp.kernels.triton.launch import cdiv, launch
 
-_TILE = 512
+# Several rows a step, or a frequent token would wait on one load after another.
+_ROWS, _TILE = 4, 512
 
 
 def _runs(ids: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -16,10 +17,10 @@ def _runs(ids: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 def embedding_norms(ids: Tensor, g: Tensor, padding_idx: int) -> Tensor:
     B, T, d = g.shape
-    squares = g.new_zeros((B, T), dtype=torch.float32)
+    squares = g.new_empty((B, T), dtype=torch.float32)
     launch(
         "embedding.run_squares", B * T, g.device, *_runs(ids), (g, *g.stride()), squares,
-        T, d, padding_idx, TILE=_TILE,
+        T, d, padding_idx, ROWS=_ROWS, TILE=_TILE,
     )  # fmt: skip
     return squares.sum(1)
 
@@ -33,6 +34,6 @@ def embedding_clipped_sum(
     launch(
         "embedding.run_sums", B * T * cdiv(d, _TILE), g.device, *_runs(ids.flatten()),
         (g, *g.stride()), factors.contiguous(), (out, *out.stride()),
-        T, d, padding_idx, vocabulary, TILE=_TILE,
+        T, d, padding_idx, vocabulary, ROWS=_ROWS, TILE=_TILE,
     )  # fmt: skip
     return out

@@ -23,7 +23,7 @@ class Layer(NamedTuple):
     p: int
     tf32: bool
     groups: int = 1
-    window: tuple[Any, ...] | None = None
+    window: tuple[int, ...] | None = None
     axes: int = 0
     channels_last: bool = False
 
@@ -36,26 +36,31 @@ class Layer(NamedTuple):
         return self.a[0].dtype != torch.float32
 
     @property
+    def product_tiles(self) -> configs.Tiles:
+        return configs.product_tiles(self.T, self.p, self.half, self.axes > 0)
+
+    @property
     def floors(self) -> tuple[float, ...]:
         return tuple(numerics.underflow_floor(n, torch.float32) for n in (self.d, self.p))
 
     def empty(self, *shape: int) -> Tensor:
         return torch.empty(shape, dtype=torch.float32, device=self.device)
 
-    def precision(self, may_round: bool) -> str:
+    def precision(self, may_round: bool = False, scaled: bool = False) -> str:
         """Plain TF32 only where the bound survives it: see docs/triton-kernels.md."""
-        if self.half or not self.tf32:
+        if self.half:
+            return "tf32x2" if scaled else "ieee"
+        if not self.tf32:
             return "ieee"
         return "tf32" if may_round else "tf32x3"
 
-    def options(self, may_round: bool) -> dict[str, Any]:
-        precision = self.precision(may_round)
+    def options(self, may_round: bool = False, scaled: bool = False) -> dict[str, Any]:
+        precision = self.precision(may_round, scaled)
         return {"AXES": self.axes, "CHANNELS_LAST": self.channels_last, "PRECISION": precision}
 
 
 def _schedule(tiles: configs.Tiles) -> dict[str, int]:
-    # Without a stated register limit, ptxas spills a few bytes to reach a higher occupancy.
-    return dict(DEPTH=tiles.depth, num_warps=tiles.warps, num_stages=tiles.stages, maxnreg=255)
+    return {"DEPTH": tiles.depth, "num_warps": tiles.warps, "num_stages": tiles.stages}
 
 
 def _product_options(tiles: configs.Tiles) -> dict[str, int]:
@@ -68,7 +73,7 @@ def _gram_error(layer: Layer) -> float:
         # Tensor cores truncate as they add, which loses twice what rounding does.
         roundings *= 2
     elif layer.tf32:
-        # Three additions for each term, and 12 roundings of each Gram's products from the split.
+        # At most three such additions a term, and 12 roundings of each Gram from the split.
         roundings = 6 * roundings + 24
     return roundings * numerics.unit_roundoff(torch.float32)
 
@@ -82,20 +87,31 @@ def _with_margins(layer: Layer, squares: Tensor, magnitudes: Tensor, gram_error:
     return out if layer.groups == 1 else out.view(layer.B, -1).sum(1)
 
 
+def _single_row_norms(layer: Layer) -> Tensor:
+    out = layer.empty(layer.B)
+    launch(
+        "norms.single_rows", layer.B, layer.device, layer.a, layer.g, out, layer.d, layer.p,
+        *layer.floors, _gram_error(layer), DEPTH=1024,
+    )  # fmt: skip
+    return out
+
+
 def ghost_norms(layer: Layer) -> Tensor:
+    if layer.T == 1 and layer.axes == 0:
+        return _single_row_norms(layer)
     tiles = configs.gram_tiles(layer.T, layer.half, layer.axes > 0)
     matrices, n = layer.B * layer.groups, cdiv(layer.T, tiles.height)
     squares, magnitudes = layer.empty(matrices, n * (n + 1) // 2), layer.empty(matrices, n)
     launch(
         "norms.ghost_tiles", squares.numel(), layer.device, layer.a, layer.window, layer.g,
         squares, magnitudes, layer.T, layer.d, layer.p, layer.groups, *layer.floors,
-        **layer.options(may_round=False), TILE=tiles.height, **_schedule(tiles),
+        **layer.options(), TILE=tiles.height, **_schedule(tiles),
     )  # fmt: skip
     return _with_margins(layer, squares, magnitudes, _gram_error(layer))
 
 
 def _tile_squares(layer: Layer, grads: Tensor | None, mask: Tensor | None) -> Tensor:
-    tiles = configs.product_tiles(layer.T, layer.half, layer.axes > 0)
+    tiles = layer.product_tiles
     squares = layer.empty(layer.B, layer.groups * tiles.count(layer.p, layer.d))
     launch(
         "products.sample_tiles", squares.numel(), layer.device, layer.a, layer.window, layer.g,
@@ -133,26 +149,19 @@ def clipped_sum(
 ) -> Tensor:
     """Σ cᵢgᵢ in the weight's `shape`, added to `out` if there is one."""
     B, T, d, p = layer.B, layer.T, layer.d, layer.p
-    tiles = configs.product_tiles(T, layer.half, layer.axes > 0)
+    packed = configs.packs_samples(B, T, layer.half)
+    tiles = configs.PRODUCT_GENERAL if packed else layer.product_tiles
     programs = layer.groups * tiles.count(p, d)
     share = configs.samples_per_split(B, T, programs)
     splits = cdiv(B, share)
     in_place = out is not None and splits == 1 and layer.axes == 0
     sums = out[None] if out is not None and in_place else layer.empty(splits * layer.groups, p, d)
-    target = (factors.contiguous(), (sums, *sums.stride()))
-    options: dict[str, Any] = {"ADD": in_place, **_product_options(tiles)}
-    if T == 1 and layer.axes == 0:
-        a, g = ((x, 0, 0, step, column) for x, step, _, _, column in (layer.a, layer.g))
-        launch(
-            "products.clipped_outer_products", splits * programs, layer.device, a, g, *target,
-            B, share, d, p, PRECISION="tf32" if layer.half or layer.tf32 else "ieee", **options,
-        )  # fmt: skip
-    else:
-        launch(
-            "products.clipped_tiles", splits * programs, layer.device, layer.a, layer.window,
-            layer.g, *target, B, T, share, d, p, layer.groups,
-            **layer.options(may_round=False), **options,
-        )  # fmt: skip
+    launch(
+        "products.clipped_packed_tiles" if packed else "products.clipped_tiles", splits * programs,
+        layer.device, layer.a, layer.window, layer.g, factors.contiguous(), (sums, *sums.stride()),
+        B, T, share, d, p, layer.groups,
+        ADD=in_place, **layer.options(scaled=packed), **_product_options(tiles),
+    )  # fmt: skip
     if out is not None and in_place:
         return out
     total = sums.view(shape) if splits == 1 else sums.view(splits, *shape).sum(0)

@@ -9,9 +9,13 @@ from typing import Any, NamedTuple
 
 import torch
 
+# What the threads of one program share.
+_REGISTERS = 65_536
+
 
 class Launch(NamedTuple):
     name: str
+    programs: int
     args: tuple[Any, ...]
     options: dict[str, Any]
 
@@ -39,8 +43,10 @@ def device_function(name: str) -> Any:
 
 def launch(name: str, programs: int, device: torch.device, *args: Any, **options: Any) -> None:
     """Grids have one axis, the only one that goes past 65,535."""
+    # Without a stated register limit, ptxas spills a few bytes to reach a higher occupancy.
+    options["maxnreg"] = min(255, _REGISTERS // (32 * options.get("num_warps", 4)))
     if (launches := _recorded.get()) is not None:
-        launches.append(Launch(name, args, options))
+        launches.append(Launch(name, programs, args, options))
         return
     with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
         device_function(name)[(programs,)](*args, **options)

@@ -1,9 +1,12 @@
 """Gaussian noise. `reference/noise.py` specifies the stream."""
 
+from itertools import pairwise
+
 from torch import Tensor
 
 from fastdp.kernels.reference.noise import BLOCKS_PER_TILE, first_tiles
 from fastdp.kernels.triton.launch import cdiv, launch
+from fastdp.kernels.triton.table import tensor_table
 
 _BLOCKS = 128
 
@@ -17,9 +20,10 @@ def add_noise(
 ) -> None:
     words = [_signed(low | high << 32) for low, high in zip(key[::2], key[1::2], strict=True)]
     starts = first_tiles(tensors)
-    for tensor, start, stop in zip(tensors, starts, starts[1:], strict=False):
-        launch(
-            "noise.add_gaussians", cdiv((stop - start) * BLOCKS_PER_TILE, _BLOCKS), tensor.device,
-            tensor, tensor.numel(), float(std), float(divisor), first_tile + start, *words,
-            _signed(nonce), BLOCKS=_BLOCKS,
-        )  # fmt: skip
+    pieces = [cdiv((stop - start) * BLOCKS_PER_TILE, _BLOCKS) for start, stop in pairwise(starts)]
+    entries = [(t.data_ptr(), t.numel(), first_tile + starts[i]) for i, t in enumerate(tensors)]
+    table = tensor_table(entries, pieces, tensors[0].device)
+    launch(
+        "noise.add_gaussians", sum(pieces), table.device, table, len(tensors),
+        tensors[0].new_empty(0), float(std), float(divisor), *words, _signed(nonce), BLOCKS=_BLOCKS,
+    )  # fmt: skip

@@ -3,7 +3,17 @@
 import torch
 from torch import Tensor
 
+from fastdp.kernels.triton import configs
+from fastdp.kernels.triton.factored import Operand
 from fastdp.kernels.triton.launch import cdiv, launch
+
+
+def _rows(tensor: Tensor) -> Operand:
+    return tensor, tensor.stride(0), 0, tensor.stride(1), tensor.stride(2)
+
+
+def _block_options(block: configs.Block) -> dict[str, int]:
+    return {"HEIGHT": block.height, "WIDTH": block.width, "num_warps": block.warps}
 
 
 def _statistics(x: Tensor, g: Tensor, weight: Tensor, eps: float, centred: bool) -> Tensor:
@@ -24,7 +34,7 @@ def _gradients(
     (B, T, d), groups = x.shape, stats.shape[1]
     rows, tile = (16, 64) if by_row else (128, 4)
     weight_grads, bias_grads = stats.new_empty(B, d), stats.new_empty(B, d)
-    x_rows, g_rows, dx_rows = ((t, t.stride(0), 0, *t.stride()[1:]) for t in (x, g, dx))
+    x_rows, g_rows, dx_rows = map(_rows, (x, g, dx))
     launch(
         "normalization.gradients", B * cdiv(d, tile), x.device, x_rows, g_rows,
         weight.contiguous(), stats, dx_rows, weight_grads, bias_grads,
@@ -36,15 +46,36 @@ def _gradients(
 def row_norm_backward(
     x: Tensor, g: Tensor, weight: Tensor, eps: float, centred: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
-    stats = _statistics(x[:, :, None], g[:, :, None], weight, eps, centred)
-    dx = x.new_empty(x.shape)
-    return dx, *_gradients(x, g, weight, stats, dx, by_row=True)
+    (B, T, d), dx = x.shape, x.new_empty(x.shape)
+    block = configs.row_block(d)
+    if block is None:
+        stats = _statistics(x[:, :, None], g[:, :, None], weight, eps, centred)
+        return dx, *_gradients(x, g, weight, stats, dx, by_row=True)
+    share = configs.rows_per_split(B, T, block)
+    splits = cdiv(T, share)
+    sums = [x.new_empty((B * splits, d), dtype=torch.float32) for _ in range(2)]
+    launch(
+        "normalization.whole_rows", B * splits, x.device, _rows(x), _rows(g), weight.contiguous(),
+        _rows(dx), *sums, T, share, d, float(eps), CENTRED=centred, **_block_options(block),
+    )  # fmt: skip
+    if splits > 1:
+        sums = [part.view(B, splits, d).sum(1) for part in sums]
+    return dx, sums[0], sums[1]
 
 
 def group_norm_backward(
     x: Tensor, g: Tensor, weight: Tensor, groups: int, eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    x_groups, g_groups = x.unflatten(1, (groups, -1)), g.unflatten(1, (groups, -1))
-    stats = _statistics(x_groups, g_groups, weight.reshape(groups, -1, 1), eps, centred=True)
-    dx = x.new_empty(x.shape)
-    return dx, *_gradients(x.mT, g.mT, weight, stats, dx.mT, by_row=False)
+    (B, C, pixels), dx = x.shape, x.new_empty(x.shape)
+    x_groups, g_groups, dx_groups = (t.unflatten(1, (groups, -1)) for t in (x, g, dx))
+    block = configs.group_block(C // groups, pixels)
+    if block is None:
+        stats = _statistics(x_groups, g_groups, weight.reshape(groups, -1, 1), eps, centred=True)
+        return dx, *_gradients(x.mT, g.mT, weight, stats, dx.mT, by_row=False)
+    weight_grads, bias_grads = (x.new_empty((B, C), dtype=torch.float32) for _ in range(2))
+    launch(
+        "normalization.whole_groups", B * groups, x.device, (x_groups, *x_groups.stride()),
+        (g_groups, *g_groups.stride()), weight.contiguous(), (dx_groups, *dx_groups.stride()),
+        weight_grads, bias_grads, groups, C // groups, pixels, float(eps), **_block_options(block),
+    )  # fmt: skip
+    return dx, weight_grads, bias_grads

@@ -7,119 +7,137 @@ import torch.nn.functional as F
 from fastdp.kernels import reference
 from fastdp.kernels.geometry import ConvGeometry
 from fastdp.kernels.triton import KERNELS
+from fastdp.kernels.triton.compile_cases import DTYPES
+from tests.kernels.triton.support import EXACT, assert_near, loop, run, squared_norms, transposed
 
-pytest.importorskip("triton")
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
-
-DTYPES = {"fp32": torch.float32, "tf32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.half}
-EXACT, ONE_TF32_ROUNDING = 1e-5, 1e-3
-
-
-@pytest.fixture(params=DTYPES)
-def mode(request):
-    torch.manual_seed(0)
-    matmul, conv = torch.backends.cuda.matmul, torch.backends.cudnn.conv
-    before = matmul.fp32_precision, conv.fp32_precision
-    matmul.fp32_precision = conv.fp32_precision = "tf32" if request.param == "tf32" else "ieee"
-    yield request.param
-    matmul.fp32_precision, conv.fp32_precision = before
+ONE_TF32_ROUNDING = 2.0**-11
+# The base margin is 2⁻²²·S², and for unrelated rows S² is about T times the squared norm.
+MARGIN_PER_ROW = 3e-7
 
 
-def run(name, *args):
-    assert KERNELS[name].accepts(*args)
-    return KERNELS[name].run(*args)
-
-
-def loop(forward, shape, x, g):
-    weight = torch.zeros(shape, dtype=torch.float64, device=x.device, requires_grad=True)
-    pairs = zip(x.double().split(1), g.double().split(1), strict=True)
-    return torch.stack(
-        [torch.autograd.grad(forward(xi, weight), weight, gi)[0] for xi, gi in pairs]
-    )
-
-
-def assert_near(actual, expected, tolerance=EXACT):
-    assert actual.shape == expected.shape and actual.dtype == torch.float32
-    assert (actual - expected).norm() <= tolerance * expected.norm()
-
-
-def check_layer(kind, x, g, extra, truth, mode, sum_tolerance=EXACT):
+def check_layer(kind, x, g, extra, truth, mode):
     """Sample 0 turns non-finite: its norms must say so, and nothing else may notice."""
     x[(0,) * x.dim()], g[(0,) * g.dim()] = float("nan"), float("inf")
-    squares = truth.flatten(1).square().sum(1)
     ghost = run(f"{kind}_ghost_norms", x, g, *extra)
-    assert_near(ghost[1:], squares[1:], EXACT + 3e-7 * g[0].numel() / truth.shape[1])
+    rows = g[0].numel() / truth.shape[1]
+    assert_near(ghost[1:], squared_norms(truth[1:]), EXACT + MARGIN_PER_ROW * rows)
     grads, kept = run(f"{kind}_sample_grads", x, g, *extra)
     assert grads.is_contiguous() and not ghost[0].isfinite() and not kept[0].isfinite()
     assert_near(grads[1:], truth[1:], ONE_TF32_ROUNDING if mode == "tf32" else EXACT)
-    assert_near(kept[1:], grads[1:].double().flatten(1).square().sum(1))
+    assert_near(kept[1:], squared_norms(grads[1:]))
     factors = torch.rand(2 * len(x), device=x.device)[::2]
     factors[0] = 0
     total = torch.tensordot(factors.double(), truth, 1)
-    assert_near(run(f"{kind}_clipped_sum", x, g, *extra, factors, None), total, sum_tolerance)
-    out = torch.randn(total.shape[::-1], device=x.device).permute(*range(total.dim())[::-1])
+    assert_near(run(f"{kind}_clipped_sum", x, g, *extra, factors, None), total)
+    out = transposed(*total.shape, device=x.device)
     total += out
     assert run(f"{kind}_clipped_sum", x, g, *extra, factors, out) is out
-    assert_near(out, total, sum_tolerance)
+    assert_near(out, total)
 
 
 @pytest.mark.parametrize(
-    "shape", [(19, 1, 70, 9), (3, 3, 1030, 5), (2, 67, 17, 131), (4, 97, 5, 3)], ids=str
+    "shape",
+    [(5, 1, 70, 9), (2, 3, 1030, 5), (3, 11, 6, 5), (2, 67, 17, 131), (4, 97, 5, 3)],
+    ids=["one row", "two Gram runs", "short", "several tiles", "split batch"],
 )
 def test_linear(device, mode, shape):
     B, T, d, p = shape
     a = torch.randn(T, B, 2 * d, device=device).to(DTYPES[mode]).transpose(0, 1)[..., ::2]
     g = torch.randn(B, p, T, device=device).to(DTYPES[mode]).mT
-    truth = loop(F.linear, (p, d), a, g)
-    for mask in (None, torch.randn(1, d, device=device).expand(p, d)):
-        expected = (truth if mask is None else truth * mask).square().sum((1, 2))
-        assert_near(run("linear_stream_norms", a, g, mask), expected, EXACT + 3e-6 * T)
-    rounded = T == 1 and mode != "fp32"
-    check_layer("linear", a, g, (), truth, mode, ONE_TF32_ROUNDING if rounded else EXACT)
+    check_layer("linear", a, g, (), loop(F.linear, (p, d), a, g), mode)
+
+
+@pytest.mark.parametrize("kind", ["none", "bool", "broadcast"])
+def test_stream_norms(device, mode, kind):
+    B, T, d, p = 3, 19, 70, 9
+    a, g = (torch.randn(B, T, n, device=device).to(DTYPES[mode]) for n in (d, p))
+    mask = {
+        "none": None,
+        "bool": torch.rand(p, d, device=device) < 0.5,
+        "broadcast": torch.randn(1, d, device=device).expand(p, d),
+    }[kind]
+    weight = torch.ones((), device=device) if mask is None else mask.double()
+    truth = squared_norms(loop(lambda x, w: F.linear(x, w * weight), (p, d), a, g))
+    s = (a.double().norm(dim=2) * g.double().norm(dim=2)).sum(1) * weight.abs().max()
+    a[0, 0, 0] = float("inf")
+    squares = run("linear_stream_norms", a, g, mask)
+    assert not squares[0].isfinite()
+    assert_near(squares[1:], (truth + 2.0**-22 * s**2)[1:])
 
 
 @pytest.mark.parametrize(
-    ("size", "geometry", "channels_last"),
+    ("channels", "size", "geometry", "channels_last"),
     [
-        ((21,), ConvGeometry((3,), (2,), (2,), (2,), 2), False),
-        ((7, 6), ConvGeometry((3, 2), (1, 1), (1, 0), (1, 1), 1), True),
-        ((4, 3, 5), ConvGeometry((2, 1, 3), (1, 2, 1), (0, 1, 1), (2, 1, 1), 2), True),
+        ((6, 4), (21,), ConvGeometry((3,), (2,), (2,), (2,), 2), False),
+        ((6, 18), (7, 6), ConvGeometry((3, 2), (1, 1), (1, 0), (1, 1), 1), True),
+        ((2, 2), (5, 4), ConvGeometry((3, 3), (1, 1), (1, 1), (1, 1), 2), False),
+        ((4, 6), (3, 3), ConvGeometry((3, 2), (2, 1), (1, 0), (1, 1), 2), True),
+        ((6, 4), (4, 3, 5), ConvGeometry((2, 1, 3), (1, 2, 1), (0, 1, 1), (2, 1, 1), 1), False),
     ],
+    ids=["1d", "2d", "depthwise", "short", "3d"],
 )
-def test_conv(device, mode, size, geometry, channels_last):
-    x = torch.randn(2, 6, *size, device=device).to(DTYPES[mode])
-    g = torch.randn(2, 4, *geometry.output_size(size), device=device).to(DTYPES[mode])
+def test_conv(device, mode, channels, size, geometry, channels_last):
+    x = torch.randn(2, channels[0], *size, device=device).to(DTYPES[mode])
+    g = torch.randn(2, channels[1], *geometry.output_size(size), device=device).to(DTYPES[mode])
     if channels_last:
         x, g = (t.movedim(1, -1).contiguous().movedim(-1, 1) for t in (x, g))
-    conv = getattr(F, f"conv{len(size)}d")
-    truth = loop(lambda x, w: conv(x, w, None, *geometry[1:]), geometry.weight_shape(6, 4), x, g)
+    conv, shape = getattr(F, f"conv{len(size)}d"), geometry.weight_shape(*channels)
+    truth = loop(lambda x, w: conv(x, w, None, *geometry[1:]), shape, x, g)
     check_layer("conv", x, g, (geometry,), truth, mode)
 
 
+@pytest.mark.parametrize(
+    "shape", [(90, 3, 4, 5), (1, 1, 65, 600)], ids=["split batch", "two bands of tiles"]
+)
+def test_packed_sums(device, shape):
+    B, T, d, p = shape
+    a, g = (torch.randn(B, T, n, device=device) for n in (d, p))
+    factors = torch.rand(B, device=device)
+    total = torch.tensordot(factors.double(), loop(F.linear, (p, d), a, g), 1)
+    assert_near(run("linear_clipped_sum", a, g, factors, None), total)
+
+
+def test_single_rows_are_clipped_to_fp32_rounding(device, mode):
+    # Equal entries round the same way, so no error averages out.
+    for value in (1 + 2.0**-11 + 1e-6, 1.2345, 77.7):
+        a = torch.full((1, 1, 24), value, device=device).to(DTYPES[mode])
+        factors = run("linear_ghost_norms", a, a).rsqrt()
+        assert abs(run("linear_clipped_sum", a, a, factors, None).double().norm() - 1) < 1e-6
+
+
+@pytest.mark.parametrize("T", [2, 18])
 @pytest.mark.parametrize("gap", [0, 1e-4, 1e-2])
-def test_cancelling_rows_keep_the_bound_across_backends(device, mode, gap):
+def test_cancelling_rows_keep_the_bound_across_backends(device, mode, gap, T):
     # Either side of a TF32 rounding boundary, where plain TF32 would pull the rows apart.
     a = 1 + 2.0**-11 + torch.tensor([1e-6 + gap, -1e-6], device=device)[None, :, None]
-    g = 50 * torch.cat([a[:, :1], -a[:, 1:]], 1) * 1.28
-    a, g = (x.expand(1, 2, 40).to(DTYPES[mode]) for x in (a, g))
+    g = 64 * torch.cat([a[:, :1], -a[:, 1:]], 1)
+    a, g = (x.repeat(1, T // 2, 40).to(DTYPES[mode]) for x in (a, g))
     for norms in (KERNELS, reference.KERNELS):
         ghost = norms["linear_ghost_norms"].run(a, g)
         for squares in (ghost, norms["linear_stream_norms"].run(a, g, None)):
-            for sums in (KERNELS, reference.KERNELS):
-                assert sums["linear_clipped_sum"].run(a, g, squares.rsqrt(), None).norm() < 1.0001
+            total = run("linear_clipped_sum", a, g, squares.rsqrt(), None)
+            theirs = reference.KERNELS["linear_clipped_sum"].run(a, g, squares.rsqrt(), None)
+            assert max(total.double().norm(), theirs.double().norm()) < 1 + 1e-5
 
 
-def test_tiny_factors_do_not_underflow_fp16(device):
-    a = torch.ones(1, 1, 4, dtype=torch.half, device=device)
+@pytest.mark.parametrize("T", [1, 20])
+def test_tiny_factors_do_not_underflow_fp16(device, T):
+    a = torch.ones(1, T, 4, dtype=torch.half, device=device)
     total = run("linear_clipped_sum", a, a, torch.tensor([4e-8], device=device), None)
-    assert_near(total, torch.full((4, 4), 4e-8, device=device), ONE_TF32_ROUNDING)
+    assert_near(total, torch.full((4, 4), T * 4e-8, device=device))
 
 
-def test_underflowing_rows_are_not_underestimated(device):
-    a, g = torch.full((1, 2, 8), 1e-25, device=device), torch.full((1, 2, 8), 1e15, device=device)
-    assert run("linear_ghost_norms", a, g) >= (g.double().mT @ a.double()).square().sum()
+@pytest.mark.parametrize("T", [1, 2])
+def test_underflowing_rows_are_not_underestimated(device, T):
+    a, g = torch.full((1, T, 8), 1e-25, device=device), torch.full((1, T, 8), 1e15, device=device)
+    assert run("linear_ghost_norms", a, g) >= squared_norms(g.double().mT @ a.double())
 
 
-def test_float64_is_refused():
-    a = torch.ones(1, 1, 1, dtype=torch.float64)
-    assert not KERNELS["linear_ghost_norms"].accepts(a, a)
+def test_what_the_kernels_cannot_take_is_declined():
+    a = torch.ones(1, 1, 1)
+    assert not KERNELS["linear_ghost_norms"].accepts(a.double(), a.double())
+    assert not KERNELS["linear_ghost_norms"].accepts(a, a.half())
+    assert not KERNELS["linear_ghost_norms"].accepts(a.expand(1, 1, 2**30), a)
+    image = torch.empty(1, 1, 2**15, 2**15, device="meta")
+    geometry = ConvGeometry((1, 1), (1, 1), (0, 0), (1, 1), 1)
+    assert not KERNELS["conv_ghost_norms"].accepts(image, image, geometry)

@@ -13,38 +13,55 @@ from fastdp.kernels.triton.device.norms import BASE_MARGIN
 
 
 @triton.jit
-def _row(g, place, T, columns, d):
-    pointers = g[0] + place // T * g[1] + place % T * g[2] + columns.to(tl.int64) * g[3]
-    return tl.load(pointers, columns < d, other=0.0).to(tl.float32)
+def _rows(g, places, live, T, columns, d):
+    starts = g[0] + places // T * g[1] + places % T * g[2]
+    pointers = starts[:, None] + columns.to(tl.int64)[None, :] * g[3]
+    return tl.load(pointers, live[:, None] & (columns < d)[None, :], other=0.0).to(tl.float32)
+
+
+@triton.jit
+def _places(places, first, end, ROWS: tl.constexpr):
+    sorted_places = first + tl.arange(0, ROWS)
+    live = sorted_places < end
+    return tl.load(places + sorted_places, live, other=0), live
 
 
 @triton.jit(do_not_specialize=["T", "padding_idx"])
-def run_squares(tokens, places, ends, g, squares, T, d, padding_idx, TILE: tl.constexpr):
-    """‖Σ rows of one token in one sample‖² with its margin, into zeroed `squares [B,T]`."""
+def run_squares(
+    tokens, places, ends, g, squares, T, d, padding_idx, ROWS: tl.constexpr, TILE: tl.constexpr
+):
+    """‖Σ rows of one token in one sample‖² with its margin, into `squares [B,T]`.
+
+    Each sample is sorted alone, so its places and ends count from its own first row.
+    """
     first = tl.program_id(0).to(tl.int64)
     token, base = tl.load(tokens + first), first // T * T
-    before = tl.load(tokens + first - 1, first > base, other=-1)
-    if (token != before) & (token != padding_idx):
+    before = tl.load(tokens + first - 1, first > base, other=0)
+    square, s = 0.0, 0.0
+    if ((first == base) | (token != before)) & (token != padding_idx):
         end = base + tl.load(ends + first)
-        square, s = tl.zeros((TILE,), tl.float32), 0.0
         for k in range(0, d, TILE):
-            merged = tl.zeros((TILE,), tl.float32)
-            for i in range(first, end):
-                merged += _row(g, base + tl.load(places + i), T, k + tl.arange(0, TILE), d)
-            square += merged * merged
-        for i in range(first, end):
-            own = tl.zeros((TILE,), tl.float32)
+            terms = tl.zeros((ROWS, TILE), tl.float32)
+            for i in range(first, end, ROWS):
+                own, live = _places(places, i, end, ROWS)
+                terms += _rows(g, base + own, live, T, k + tl.arange(0, TILE), d)
+            merged = tl.sum(terms, 0)
+            square += tl.sum(merged * merged)
+        for i in range(first, end, ROWS):
+            own, live = _places(places, i, end, ROWS)
+            terms = tl.zeros((ROWS, TILE), tl.float32)
             for k in range(0, d, TILE):
-                row = _row(g, base + tl.load(places + i), T, k + tl.arange(0, TILE), d)
-                own += row * row
-            s += tl.sqrt_rn(tl.sum(own))
-        tl.store(squares + first, tl.sum(square) + BASE_MARGIN * (s * s))
+                rows = _rows(g, base + own, live, T, k + tl.arange(0, TILE), d)
+                terms += rows * rows
+            s += tl.sum(tl.sqrt_rn(tl.sum(terms, 1)))
+    tl.store(squares + first, square + BASE_MARGIN * (s * s))
 
 
 @triton.jit(do_not_specialize=["T", "padding_idx", "vocabulary"])
 def run_sums(
-    tokens, places, ends, g, factors, out, T, d, padding_idx, vocabulary, TILE: tl.constexpr
-):
+    tokens, places, ends, g, factors, out, T, d, padding_idx, vocabulary,
+    ROWS: tl.constexpr, TILE: tl.constexpr,
+):  # fmt: skip
     """out[token] += Σ cᵢGᵢ[t] over the batch's rows with that token, TILE columns a program."""
     program = tl.program_id(0).to(tl.int64)
     first, columns = program // tl.cdiv(d, TILE), program % tl.cdiv(d, TILE) * TILE
@@ -52,10 +69,10 @@ def run_sums(
     token = tl.load(tokens + first)
     before = tl.load(tokens + first - 1, first > 0, other=-1)
     if (token != before) & (token != padding_idx) & (token >= 0) & (token < vocabulary):
-        total = tl.zeros((TILE,), tl.float32)
-        for i in range(first, tl.load(ends + first)):
-            place = tl.load(places + i)
-            factor = tl.load(factors + place // T)
-            total += tl.where(factor != 0, factor * _row(g, place, T, columns, d), 0.0)
+        terms, end = tl.zeros((ROWS, TILE), tl.float32), tl.load(ends + first)
+        for i in range(first, end, ROWS):
+            own, live = _places(places, i, end, ROWS)
+            factor = tl.load(factors + own // T, live, other=0.0)[:, None]
+            terms += tl.where(factor != 0, factor * _rows(g, own, live, T, columns, d), 0.0)
         pointers = out[0] + token * out[1] + columns * out[2]
-        tl.store(pointers, tl.load(pointers, columns < d) + total, columns < d)
+        tl.store(pointers, tl.load(pointers, columns < d) + tl.sum(terms, 0), columns < d)

@@ -5,6 +5,8 @@
 import triton
 import triton.language as tl
 
+from fastdp.kernels.triton.device.table import find_entry, pointer
+
 
 @triton.jit
 def _rotate(x, BITS: tl.constexpr):
@@ -34,20 +36,25 @@ def _add(values, places, count, noise, divisor):
     tl.store(values + places, tl.div_rn(value + noise, divisor), places < count)
 
 
-@triton.jit(do_not_specialize=["count", "first_tile", "k0", "k1", "k2", "k3", "nonce"])
+@triton.jit(do_not_specialize=["tensors", "k0", "k1", "k2", "k3", "nonce"])
 def add_gaussians(
-    values, count: tl.int64, std, divisor, first_tile: tl.int64,
+    table, tensors, like, std, divisor,
     k0: tl.int64, k1: tl.int64, k2: tl.int64, k3: tl.int64, nonce: tl.int64, BLOCKS: tl.constexpr,
 ):  # fmt: skip
-    """values ← (values + std·z) / divisor. One program takes BLOCKS cipher blocks of 16 values."""
-    block = tl.program_id(0).to(tl.int64) * BLOCKS + tl.arange(0, BLOCKS)
+    """values ← (values + std·z) / divisor, for entries `(address, count, first tile)`.
+
+    One program takes BLOCKS cipher blocks of 16 values of one tensor.
+    """
+    entry, piece = find_entry(table, tensors, 3, tl.program_id(0))
+    values, count, first_tile = pointer(entry, like), tl.load(entry + 1), tl.load(entry + 2)
+    block = piece * BLOCKS + tl.arange(0, BLOCKS)
     wide, zero = tl.zeros((BLOCKS,), tl.int64), tl.zeros((BLOCKS,), tl.uint32)
     x0, x1, x2, x3 = zero + 0x61707865, zero + 0x3320646E, zero + 0x79622D32, zero + 0x6B206574
     x4, x5 = _halves(wide + k0)
     x6, x7 = _halves(wide + k1)
     x8, x9 = _halves(wide + k2)
     x10, x11 = _halves(wide + k3)
-    x12, x13 = _halves((wide + first_tile) * 16 + block)
+    x12, x13 = _halves(first_tile * 16 + block)
     x14, x15 = _halves(wide + nonce)
     start = (x0, x1, x2, x3, x4, x5, x6, x7, x8, x9, x10, x11, x12, x13, x14, x15)
     for _ in range(10):

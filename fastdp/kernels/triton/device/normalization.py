@@ -1,6 +1,11 @@
 # ruff: noqa: ANN001, ANN201, ANN202
 # mypy: ignore-errors
-"""Backward of the normalisation layers. Operands are described in `tiles.py`."""
+"""Backward of the normalisation layers. Operands are described in `tiles.py`.
+
+With ĝ = g·weight, dx = (ĝ − mean(ĝ) − x̂·mean(ĝ·x̂)) / σ; RMSNorm leaves out mean(ĝ).
+`whole_rows` and `whole_groups` read x and g once. What does not fit their registers takes
+`statistics` and then `gradients`.
+"""
 
 import triton
 import triton.language as tl
@@ -13,6 +18,87 @@ def _load(operand, sample, group, rows, columns, height, width):
     return load_tile(operand, None, sample, group, rows, columns, height, width, 0, 0).to(
         tl.float32
     )
+
+
+@triton.jit
+def _store(operand, sample, group, rows, columns, values, inside):
+    pointers = operand[0] + sample * operand[1] + group * operand[2]
+    pointers += rows.to(tl.int64)[:, None] * operand[3]
+    tl.store(pointers + columns.to(tl.int64)[None, :] * operand[4], values, inside)
+
+
+@triton.jit
+def _mean(values, count, BY_ROW: tl.constexpr):
+    total = tl.sum(values, 1, keep_dims=True)
+    if not BY_ROW:
+        total = tl.sum(total, 0, keep_dims=True)
+    return total / count
+
+
+@triton.jit
+def _backward(x, g_hat, inside, count, eps, CENTRED: tl.constexpr, BY_ROW: tl.constexpr):
+    """x̂ and dx, of each row or of the whole tile. `x`, `g_hat` and x̂ are zero past the edges."""
+    if CENTRED:
+        x = tl.where(inside, x - _mean(x, count, BY_ROW), 0.0)
+    inverse_std = 1 / tl.sqrt_rn(_mean(x * x, count, BY_ROW) + eps)
+    # Where eps is zero, a row past the edge has 1/σ = ∞.
+    x_hat = tl.where(inside, x * inverse_std, 0.0)
+    dx = g_hat - x_hat * _mean(g_hat * x_hat, count, BY_ROW)
+    if CENTRED:
+        dx -= _mean(g_hat, count, BY_ROW)
+    return x_hat, dx * inverse_std
+
+
+@triton.jit(do_not_specialize=["T", "share"])
+def whole_rows(
+    x, g, weight, dx, weight_grads, bias_grads, T, share, d, eps,
+    CENTRED: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
+):  # fmt: skip
+    """dx `[B,T,d]`, and Σₜ g·x̂ and Σₜ g over each `share` rows, `[B, splits, d]`.
+
+    One program takes one split of one sample, HEIGHT rows a step. HEIGHT divides `share`.
+    """
+    program = tl.program_id(0).to(tl.int64)
+    splits = tl.cdiv(T, share)
+    sample, first = program // splits, (program % splits).to(tl.int32) * share
+    columns = tl.arange(0, WIDTH)
+    scale = tl.load(weight + columns[None, :], columns[None, :] < d, other=0.0).to(tl.float32)
+    weight_terms = tl.zeros((HEIGHT, WIDTH), tl.float32)
+    bias_terms = tl.zeros((HEIGHT, WIDTH), tl.float32)
+    for t in range(first, tl.minimum(first + share, T), HEIGHT):
+        rows = t + tl.arange(0, HEIGHT)
+        inside = (rows < T)[:, None] & (columns < d)[None, :]
+        values = _load(x, sample, 0, rows, columns, T, d)
+        grad = _load(g, sample, 0, rows, columns, T, d)
+        x_hat, result = _backward(values, grad * scale, inside, 1.0 * d, eps, CENTRED, True)
+        _store(dx, sample, 0, rows, columns, result, inside)
+        weight_terms += grad * x_hat
+        bias_terms += grad
+    tl.store(weight_grads + program * d + columns, tl.sum(weight_terms, 0), columns < d)
+    tl.store(bias_grads + program * d + columns, tl.sum(bias_terms, 0), columns < d)
+
+
+@triton.jit(do_not_specialize=["groups", "channels"])
+def whole_groups(
+    x, g, weight, dx, weight_grads, bias_grads, groups, channels, pixels, eps,
+    HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
+):  # fmt: skip
+    """dx `[B, groups, channels, pixels]`, and Σ g·x̂ and Σ g over pixels, `[B, groups, channels]`.
+
+    One program takes one group of one sample.
+    """
+    program = tl.program_id(0).to(tl.int64)
+    sample, group = program // groups, program % groups
+    rows, columns = tl.arange(0, HEIGHT), tl.arange(0, WIDTH)
+    inside = (rows < channels)[:, None] & (columns < pixels)[None, :]
+    scale = tl.load(weight + group * channels + rows, rows < channels, other=0.0).to(tl.float32)
+    values = _load(x, sample, group, rows, columns, channels, pixels)
+    grad = _load(g, sample, group, rows, columns, channels, pixels)
+    tl.store(bias_grads + program * channels + rows, tl.sum(grad, 1), rows < channels)
+    count = 1.0 * channels * pixels
+    x_hat, result = _backward(values, grad * scale[:, None], inside, count, eps, True, False)
+    tl.store(weight_grads + program * channels + rows, tl.sum(grad * x_hat, 1), rows < channels)
+    _store(dx, sample, group, rows, columns, result, inside)
 
 
 @triton.jit(do_not_specialize=["groups"])
@@ -64,10 +150,8 @@ def gradients(
     sample = program // tl.cdiv(d, TILE)
     columns = (program % tl.cdiv(d, TILE)).to(tl.int32) * TILE + tl.arange(0, TILE)
     scale = tl.load(weight + columns, columns < d, other=0.0).to(tl.float32)[None, :]
-    weight_terms, bias_terms = (
-        tl.zeros((ROWS, TILE), tl.float32),
-        tl.zeros((ROWS, TILE), tl.float32),
-    )
+    weight_terms = tl.zeros((ROWS, TILE), tl.float32)
+    bias_terms = tl.zeros((ROWS, TILE), tl.float32)
     for t in range(0, T, ROWS):
         rows = t + tl.arange(0, ROWS)
         inside = (rows < T)[:, None] & (columns < d)[None, :]
@@ -82,7 +166,6 @@ def gradients(
         weight_terms += tl.where(inside, grad * x_hat, 0.0)
         bias_terms += grad
         grad = (grad * scale - tl.load(own + 2) - x_hat * tl.load(own + 3)) * inverse_std
-        pointers = dx[0] + sample * dx[1] + rows.to(tl.int64)[:, None] * dx[3]
-        tl.store(pointers + columns.to(tl.int64)[None, :] * dx[4], grad, inside)
+        _store(dx, sample, 0, rows, columns, grad, inside)
     tl.store(weight_grads + sample * d + columns, tl.sum(weight_terms, 0), columns < d)
     tl.store(bias_grads + sample * d + columns, tl.sum(bias_terms, 0), columns < d)

@@ -67,12 +67,12 @@ def ghost_tiles(
 
 
 @triton.jit
-def _row_norms(operand, sample, rows, T, width, floor, TILE: tl.constexpr, DEPTH: tl.constexpr):
+def _row_squares(operand, sample, rows, T, width, TILE: tl.constexpr, DEPTH: tl.constexpr):
     total = tl.zeros((TILE, DEPTH), tl.float32)
     for k in range(0, width, DEPTH):
         x = load_tile(operand, None, sample, 0, rows, k + tl.arange(0, DEPTH), T, width, 0, 0)
         total += x.to(tl.float32) * x.to(tl.float32)
-    return tl.sqrt_rn(tl.sum(total, 1) + floor)
+    return tl.sum(total, 1)
 
 
 @triton.jit(do_not_specialize=["T"])
@@ -83,28 +83,43 @@ def magnitude_tiles(
     program = tl.program_id(0).to(tl.int64)
     n = tl.cdiv(T, TILE)
     sample, rows = program // n, program % n * TILE + tl.arange(0, TILE)
-    terms = _row_norms(a, sample, rows, T, d, a_floor, TILE, DEPTH)
-    terms *= _row_norms(g, sample, rows, T, p, g_floor, TILE, DEPTH)
+    terms = tl.sqrt_rn(_row_squares(a, sample, rows, T, d, TILE, DEPTH) + a_floor)
+    terms *= tl.sqrt_rn(_row_squares(g, sample, rows, T, p, TILE, DEPTH) + g_floor)
     tl.store(magnitudes + program, tl.sum(tl.where(rows < T, terms, 0.0)))
 
 
 @triton.jit
-def _total(values, count):
+def strided_total(values, count, stride):
     total = tl.zeros((128,), tl.float32)
     for first in range(0, count, 128):
         places = first + tl.arange(0, 128)
-        total += tl.load(values + places, places < count, other=0.0)
+        total += tl.load(values + places.to(tl.int64) * stride, places < count, other=0.0)
     return tl.sum(total)
+
+
+@triton.jit
+def _with_margin(square, s, T, gram_error):
+    # Comparisons keep NaN, which tl.maximum would drop.
+    square = tl.where(square < 0, 0.0, square)
+    cancelled = s * s - CANCELLATION * T * square
+    cancelled = tl.where(cancelled < 0, 0.0, cancelled)
+    return square + BASE_MARGIN * (s * s) + gram_error * cancelled
 
 
 @triton.jit(do_not_specialize=["square_terms", "magnitude_terms", "T"])
 def add_margins(squares, magnitudes, out, square_terms, magnitude_terms, T, gram_error):
     """`numerics.with_ghost_margin` of the summed terms. One program takes one sample's group."""
     matrix = tl.program_id(0).to(tl.int64)
-    square = _total(squares + matrix * square_terms, square_terms)
-    s = _total(magnitudes + matrix * magnitude_terms, magnitude_terms)
-    # Comparisons keep NaN, which tl.maximum would drop.
-    square = tl.where(square < 0, 0.0, square)
-    cancelled = s * s - CANCELLATION * T * square
-    cancelled = tl.where(cancelled < 0, 0.0, cancelled)
-    tl.store(out + matrix, square + BASE_MARGIN * (s * s) + gram_error * cancelled)
+    square = strided_total(squares + matrix * square_terms, square_terms, 1)
+    s = strided_total(magnitudes + matrix * magnitude_terms, magnitude_terms, 1)
+    tl.store(out + matrix, _with_margin(square, s, T, gram_error))
+
+
+@triton.jit
+def single_rows(a, g, out, d, p, a_floor, g_floor, gram_error, DEPTH: tl.constexpr):
+    """‖Aᵢ‖²‖Gᵢ‖² with the ghost margin, `[B]`, where T is 1. One program takes one sample."""
+    sample, row = tl.program_id(0).to(tl.int64), tl.arange(0, 1)
+    a_square = _row_squares(a, sample, row, 1, d, 1, DEPTH)
+    g_square = _row_squares(g, sample, row, 1, p, 1, DEPTH)
+    s = tl.sqrt_rn(a_square + a_floor) * tl.sqrt_rn(g_square + g_floor)
+    tl.store(out + sample + row, _with_margin(a_square * g_square, s, 1, gram_error))

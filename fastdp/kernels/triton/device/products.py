@@ -5,7 +5,12 @@
 import triton
 import triton.language as tl
 
-from fastdp.kernels.triton.device.tiles import channel_and_tap, load_tile, multiply_add
+from fastdp.kernels.triton.device.tiles import (
+    channel_and_tap,
+    load_tile,
+    load_transposed,
+    multiply_add,
+)
 
 
 @triton.jit
@@ -54,9 +59,9 @@ def sample_tiles(
     total = tl.zeros((TILE_P, TILE_D), tl.float32)
     for t in range(0, T, DEPTH):
         rows = t + tl.arange(0, DEPTH)
-        x = load_tile(g, window, sample, group, rows, outputs, T, p, 0, 0)
+        x = load_transposed(g, sample, group, rows, outputs, T, p)
         y = load_tile(a, window, sample, group, rows, inputs, T, d, AXES, CHANNELS_LAST)
-        total = multiply_add(tl.trans(x), y, total, PRECISION)
+        total = multiply_add(x, y, total, PRECISION)
     if mask is not None:
         total *= load_tile(mask, None, 0, 0, outputs, inputs, p, d, 0, 0).to(tl.float32)
     if grads is not None:
@@ -85,9 +90,9 @@ def clipped_tiles(
     # One loop over samples and rows, so that loads run ahead across samples however short T is.
     for _ in range(tl.minimum(share, B - sample) * steps):
         rows = t + tl.arange(0, DEPTH)
-        x = load_tile(g, window, sample, group, rows, outputs, T, p, 0, 0)
+        x = load_transposed(g, sample, group, rows, outputs, T, p)
         y = load_tile(a, window, sample, group, rows, inputs, T, d, AXES, CHANNELS_LAST)
-        product = multiply_add(tl.trans(x), y, product, PRECISION)
+        product = multiply_add(x, y, product, PRECISION)
         finished = t + DEPTH >= T
         if finished:
             factor = tl.load(factors + sample)
@@ -100,23 +105,31 @@ def clipped_tiles(
     _write(out, matrix, outputs, columns, inside, total, ADD)
 
 
-@triton.jit(do_not_specialize=["B", "share"])
-def clipped_outer_products(
-    a, g, factors, out, B, share, d, p, ADD: tl.constexpr, PRECISION: tl.constexpr,
+@triton.jit(do_not_specialize=["B", "T", "share"])
+def clipped_packed_tiles(
+    a, window, g, factors, out, B, T, share, d, p, groups, ADD: tl.constexpr,
+    AXES: tl.constexpr, CHANNELS_LAST: tl.constexpr, PRECISION: tl.constexpr,
     TILE_P: tl.constexpr, TILE_D: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
-    """(c ⊙ G)ᵀA where T is 1 and the operands' rows are the samples, into `out [splits,p,d]`.
+    """(c ⊙ G)ᵀA over each `share` samples, into `out [splits·groups,p,d]`, for short T.
 
-    One program computes one tile of one split. c ⊙ G stays in fp32's range: fp16 would underflow.
+    One program computes one tile of one split's group, and packs several samples' rows into each
+    step. c ⊙ G stays in fp32: 16 bits would break the bound, and fp16 would underflow.
     """
-    split, outputs, inputs = _locate(d, p, TILE_P, TILE_D)
+    matrix, outputs, inputs = _locate(d, p, TILE_P, TILE_D)
+    first, group = matrix // groups * share, matrix % groups
+    count = tl.minimum(share, B - first).to(tl.int32) * T
     total = tl.zeros((TILE_P, TILE_D), tl.float32)
-    last = tl.minimum((split + 1) * share, B)
-    for first in range(split * share, last, DEPTH):
-        samples = first + tl.arange(0, DEPTH)
-        factor = tl.load(factors + samples, samples < last, other=0.0)[:, None]
-        x = load_tile(g, None, 0, 0, samples, outputs, last, p, 0, 0).to(tl.float32)
-        y = load_tile(a, None, 0, 0, samples, inputs, last, d, 0, 0).to(tl.float32)
-        x, y = tl.where(factor != 0, factor * x, 0.0), tl.where(factor != 0, y, 0.0)
+    for k in range(0, count, DEPTH):
+        packed = k + tl.arange(0, DEPTH)
+        samples = (first + packed // T)[:, None]
+        rows = tl.where(packed < count, packed % T, T)
+        factor = tl.load(factors + samples, (packed < count)[:, None], other=0.0)
+        x = load_tile(g, window, samples, group, rows, outputs, T, p, 0, 0)
+        y = load_tile(a, window, samples, group, rows, inputs, T, d, AXES, CHANNELS_LAST)
+        x = tl.where(factor != 0, factor * x.to(tl.float32), 0.0)
+        y = tl.where(factor != 0, y.to(tl.float32), 0.0)
         total = multiply_add(tl.trans(x), y, total, PRECISION)
-    _write(out, split, outputs, inputs, (outputs < p)[:, None] & (inputs < d)[None, :], total, ADD)
+    inside = (outputs < p)[:, None] & (inputs < d)[None, :]
+    columns = _weight_columns(inputs, window, AXES, CHANNELS_LAST)
+    _write(out, matrix, outputs, columns, inside, total, ADD)

@@ -4,8 +4,9 @@
 
 An operand is `(pointer, sample stride, group stride, row stride, column stride)`. With a `window`
 its rows are the patches of an image: the column stride steps through channels, and the window is
-`(channels, taps, depth axis, height axis, width axis)`, where an axis is
-`(input size, output size, kernel size, stride, padding, dilation, memory stride)`.
+`(channels, taps)` followed by `(input size, output size, kernel size, stride, padding, dilation,
+memory stride)` for each axis, the last axis first. It is flat because Triton 3.6 loses the
+constants of a nested tuple, and every argument that equals 1 is a constant.
 """
 
 import triton
@@ -24,14 +25,20 @@ def to_tf32(x):
 
 @triton.jit
 def multiply_add(x, y, total, PRECISION: tl.constexpr):
-    """total + x @ y. The TF32 roundings are spelt out, so the interpreter makes them too."""
+    """total + x @ y. The TF32 roundings are spelt out, so the interpreter makes them too.
+
+    "tf32x3" splits both operands into high and low parts; "tf32x2" is for a `y` that fits TF32.
+    """
     if PRECISION == "tf32":
         total = tl.dot(to_tf32(x), to_tf32(y), total, input_precision="tf32")
-    elif PRECISION == "tf32x3":
-        x_high, y_high = to_tf32(x), to_tf32(y)
-        total = tl.dot(to_tf32(x - x_high), y_high, total, input_precision="tf32")
-        total = tl.dot(x_high, to_tf32(y - y_high), total, input_precision="tf32")
-        total = tl.dot(x_high, y_high, total, input_precision="tf32")
+    elif PRECISION == "tf32x2" or PRECISION == "tf32x3":
+        x_high = to_tf32(x)
+        y_high = to_tf32(y) if PRECISION == "tf32x3" else y
+        # Summed apart from `total`, against which tensor cores would truncate the low products.
+        step = tl.dot(to_tf32(x - x_high), y_high, input_precision="tf32")
+        if PRECISION == "tf32x3":
+            step = tl.dot(x_high, to_tf32(y - y_high), step, input_precision="tf32")
+        total += tl.dot(x_high, y_high, step, input_precision="tf32")
     elif INTERPRETED:
         # The interpreter cannot multiply bf16, and widening is exact.
         total = tl.dot(x.to(tl.float32), y.to(tl.float32), total, input_precision="ieee")
@@ -55,7 +62,10 @@ def load_tile(
     operand, window, sample, group, rows, columns, T, width,
     AXES: tl.constexpr, CHANNELS_LAST: tl.constexpr,
 ):  # fmt: skip
-    """`[rows, columns]` of one sample and group, zero past the edges. AXES is 0 for a matrix."""
+    """`[rows, columns]` of one sample and group, zero past the edges. AXES is 0 for a matrix.
+
+    `sample` and `group` are 64-bit. `sample` may also be a column, with one entry for each row.
+    """
     start = operand[0] + sample * operand[1] + group * operand[2]
     inside = (rows < T)[:, None] & (columns < width)[None, :]
     if AXES == 0:
@@ -67,13 +77,22 @@ def load_tile(
         row_offsets = tl.zeros(rows.shape, tl.int64)
         column_offsets = channel.to(tl.int64) * operand[4]
         for i in tl.static_range(AXES):
-            axis = window[4 - i]
-            corner = rows % axis[1] * axis[3] - axis[4]
-            shift = tap % axis[2] * axis[5]
+            size, outputs, taps, stride, padding, dilation, step = window[2 + 7 * i : 9 + 7 * i]
+            corner = rows % outputs * stride - padding
+            shift = tap % taps * dilation
             place = corner[:, None] + shift[None, :]
-            inside &= (place >= 0) & (place < axis[0])
-            row_offsets += corner.to(tl.int64) * axis[6]
-            column_offsets += shift.to(tl.int64) * axis[6]
-            rows, tap = rows // axis[1], tap // axis[2]
-        pointers = (start + row_offsets)[:, None] + column_offsets[None, :]
+            inside &= (place >= 0) & (place < size)
+            row_offsets += corner.to(tl.int64) * step
+            column_offsets += shift.to(tl.int64) * step
+            rows, tap = rows // outputs, tap // taps
+        pointers = start + row_offsets[:, None] + column_offsets[None, :]
     return tl.load(pointers, inside, other=0.0)
+
+
+@triton.jit
+def load_transposed(operand, sample, group, rows, columns, T, width):
+    """`[columns, rows]` of a matrix. Before sm_90, `tl.trans` of a left operand loses cp.async."""
+    pointers = operand[0] + sample * operand[1] + group * operand[2]
+    pointers += columns.to(tl.int64)[:, None] * operand[4]
+    pointers += rows.to(tl.int64)[None, :] * operand[3]
+    return tl.load(pointers, (columns < width)[:, None] & (rows < T)[None, :], other=0.0)

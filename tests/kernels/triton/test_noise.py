@@ -1,0 +1,44 @@
+"""The noise kernel against the ChaCha20 of the `cryptography` package."""
+
+import struct
+
+import numpy as np
+import pytest
+import torch
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms
+
+from tests.kernels.triton.support import run
+
+# Halves that are small, and halves with the sign bit set, take different types as arguments.
+KEY = [0xFFFFFFF0, 0xFFFFFFEF, 0x80000000, 0, 0x12345678, 0x7FFFFFFF, 1, 0]
+
+
+def gaussians(nonce, first_tile, count):
+    """Values of the stream that `reference/noise.py` describes, in float64."""
+    blocks = range(16 * first_tile, 16 * (first_tile + -(-count // 256)))
+    stream = b"".join(
+        Cipher(algorithms.ChaCha20(struct.pack("<8I", *KEY), struct.pack("<2Q", n, nonce)), None)
+        .encryptor()
+        .update(bytes(64))
+        for n in blocks
+    )
+    words = np.frombuffer(stream, "<u4").astype(np.int64).reshape(-1, 16, 8, 2)
+    first, second = words[..., 0], words[..., 1]
+    radius = np.sqrt(-2 * np.log((first * 256 + second % 256 + 0.5) / 2**40))
+    angle = 2 * np.pi * (second // 256 + 0.5) / 2**24
+    values = np.stack([radius * np.cos(angle), radius * np.sin(angle)], -1).reshape(-1, 16, 16)
+    return torch.from_numpy(values.transpose(0, 2, 1).flatten()[:count])
+
+
+@pytest.mark.parametrize(
+    ("nonce", "first_tile"), [(1, 0), (2**63 + 5, 2**28 - 1)], ids=["start", "counter carries"]
+)
+def test_stream(device, dtype, nonce, first_tile):
+    sizes, tiles = (2100, 1, 256), (0, 9, 10)
+    buffer = torch.randn(sum(sizes) + 1, device=device).to(dtype)
+    before = buffer.cpu().double()
+    run("add_noise", list(buffer[:-1].split(sizes)), 2.0, 3.0, KEY, nonce, first_tile)
+    z = torch.cat([gaussians(nonce, first_tile + t, n) for t, n in zip(tiles, sizes, strict=True)])
+    after, expected = buffer.cpu().double(), (before[:-1] + 2 * z) / 3
+    torch.testing.assert_close(after[:-1], expected, rtol=torch.finfo(dtype).eps, atol=4e-6)
+    assert after[-1] == before[-1]
