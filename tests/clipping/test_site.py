@@ -151,3 +151,12 @@ def test_refusals_hold_when_compiled(forward, message, compiler):
     with pytest.raises(FastDPError, match=message):
         clipper.backward(wavy_losses(compiled, torch.randn(4, 3)))
     assert model.layer.weight.grad is None
+
+
+def test_a_scalar_loss_clips_when_the_clipper_is_given_the_compiled_model(compiler):
+    model, x = mlp(3, 4, 2), torch.randn(5, 3)
+    truth = loop(model, [x])
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    fastdp.Clipper(compiled, truth.middle_bound)
+    wavy_losses(compiled, x).mean().backward()
+    assert_sums(model, truth, truth.middle_bound)

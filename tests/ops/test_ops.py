@@ -264,3 +264,18 @@ IDS = torch.full((3, 2), 7)
 def test_bad_settings_are_named(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize("name", ops.__all__)
+def test_the_reference_reads_nothing_back_from_an_accelerator(name, monkeypatch):
+    """Meta tensors have no values to read, so any such read raises."""
+    run, results = backends.run, []
+
+    def on_meta_too(kernel, device, *args):
+        meta = torch.utils._pytree.tree_map_only(torch.Tensor, lambda t: t.to("meta"), args)
+        results.append(backends.package("torch").KERNELS[kernel].run(*meta))
+        return run(kernel, device, *args)
+
+    monkeypatch.setattr(backends, "run", on_meta_too)
+    getattr(ops, name)(*arguments("cpu", torch.float32)[name])
+    assert len(results) == 1

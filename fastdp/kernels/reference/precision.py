@@ -32,7 +32,10 @@ def in_full_precision(run: Callable[..., Any]) -> Callable[..., Any]:
             for setting in _FP32_SETTINGS.get(device_type, ())
             if setting.fp32_precision in ("tf32", "bf16")
         ]
-        if not lowered and not torch.is_autocast_enabled(device_type):
+        casting = torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(
+            device_type
+        )
+        if not lowered and not casting:
             return run(first, *rest)
         with torch.autocast(device_type, enabled=False), contextlib.ExitStack() as restore:
             for setting in lowered:
