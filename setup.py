@@ -1,5 +1,8 @@
 """Builds as much of the native extension as this machine can, and records what is missing."""
 
+# setuptools ships no type information.
+# mypy: disable-error-code="import-untyped"
+
 import json
 import os
 import runpy
