@@ -20,7 +20,7 @@ class Tiles(NamedTuple):
     warps: int
     stages: int
 
-    def count(self, p: int, d: int) -> int:
+    def needed(self, p: int, d: int) -> int:
         return cdiv(p, self.height) * cdiv(d, self.width)
 
 

@@ -112,7 +112,7 @@ def ghost_norms(layer: Layer) -> Tensor:
 
 def _tile_squares(layer: Layer, grads: Tensor | None, mask: Tensor | None) -> Tensor:
     tiles = layer.product_tiles
-    squares = layer.empty(layer.B, layer.groups * tiles.count(layer.p, layer.d))
+    squares = layer.empty(layer.B, layer.groups * tiles.needed(layer.p, layer.d))
     launch(
         "products.sample_tiles", squares.numel(), layer.device, layer.a, layer.window, layer.g,
         None if grads is None else (grads, *grads.stride()),
@@ -151,7 +151,7 @@ def clipped_sum(
     B, T, d, p = layer.B, layer.T, layer.d, layer.p
     packed = configs.packs_samples(B, T, layer.half)
     tiles = configs.PRODUCT_GENERAL if packed else layer.product_tiles
-    programs = layer.groups * tiles.count(p, d)
+    programs = layer.groups * tiles.needed(p, d)
     share = configs.samples_per_split(B, T, programs)
     splits = cdiv(B, share)
     in_place = out is not None and splits == 1 and layer.axes == 0
