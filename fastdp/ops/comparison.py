@@ -16,6 +16,8 @@ from fastdp.ops.signatures import Arguments, tensors_in
 # what fp32 sums of thousands of terms lose, and below one rounding to TF32 or 16 bits.
 _FP32 = 1e-4
 _TF32 = 2.0**-9
+# Tensor cores truncate as they add, so their error grows in step with a sample's rows.
+_EACH_ROW = 2.0**-25
 # In fp32, √(−2 ln u) is off by up to 2⁻¹² where u rounds to 1.
 _NOISE = 5e-4
 _FACTORED_NORMS = (
@@ -81,11 +83,12 @@ def _margin(kernel: str, arguments: Arguments, squares: Tensor) -> Tensor:
 
 
 def _tolerance(kernel: str, arguments: Arguments) -> float:
-    dtype = tensors_in(list(arguments.values()))[0].dtype
-    tf32 = dtype == torch.float32 and signatures.allows_tf32(kernel)
-    if kernel.endswith("sample_grads") and tf32:
-        return _TF32
-    return _NOISE if kernel == "add_noise" else _FP32
+    if not kernel.startswith(("linear", "conv")):
+        return _NOISE if kernel == "add_noise" else _FP32
+    g = arguments["g"]
+    rows = g.shape[2:].numel() if "geometry" in arguments else g.shape[1]
+    tf32 = g.dtype == torch.float32 and signatures.allows_tf32(kernel)
+    return (_TF32 if tf32 and kernel.endswith("sample_grads") else _FP32) + rows * _EACH_ROW
 
 
 def _share(got: Tensor, want: Tensor, below: Tensor, above: Tensor) -> float:
