@@ -9,8 +9,15 @@ import pytest
 _OWN_PACKAGES = ("fastdp", "tests")
 
 
+def _runs_on_gpu(item: pytest.Item) -> bool:
+    """It uses the `device` fixture, or has "cuda" among its parameters."""
+    parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
+    named = any(isinstance(value, str) and value == "cuda" for value in parameters)
+    return named or "device" in getattr(item, "fixturenames", ())
+
+
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
-    kept = {item for item in items if "device" in getattr(item, "fixturenames", ())}
+    kept = {item for item in items if _runs_on_gpu(item)}
     config.hook.pytest_deselected(items=[item for item in items if item not in kept])
     items[:] = [item for item in items if item in kept]
 

@@ -89,11 +89,13 @@ def test_only_gpu_tests_with_their_packages_run(tmp_path):
         "test_a.py": "def test_gpu(device): pass\ndef test_cpu(): assert False",
         "test_b.py": "import an_absent_package\ndef test_gpu(device): pass",
         "test_c.py": "def test_gpu(device): import an_absent_package",
-        "test_d.py": "def test_gpu(device): import json.absent_part",
+        "test_d.py": "import pytest\n@pytest.mark.parametrize('on', ['avx2', 'cuda'])\n"
+        "def test_native(on): assert on == 'cuda'",
+        "test_e.py": "def test_gpu(device): import json.absent_part",
     }
     for name, text in files.items():
         (tmp_path / name).write_text(text)
     command = [sys.executable, "-m", "pytest", "-q", "-p", "gpu_tests"]
     environment = os.environ | {"PYTHONPATH": str(BENCHMARKS)}
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
-    assert "1 failed, 1 passed, 2 skipped, 1 deselected" in done.stdout
+    assert "1 failed, 2 passed, 2 skipped, 2 deselected" in done.stdout
