@@ -12,7 +12,7 @@ from fastdp.clipping.objective import Objective
 from fastdp.clipping.probe import Prover
 from fastdp.clipping.reductions import ScalarObjective, find_reductions, refusal
 from fastdp.clipping.routes import ROUTES, STREAM, Plan, PlanEntry
-from fastdp.clipping.slots import Slots
+from fastdp.clipping.slots import Member, Slots
 from fastdp.clipping.sums import GradientSums
 from fastdp.errors import FastDPError
 from fastdp.kernels.numerics import wide
@@ -89,10 +89,9 @@ class Clipper:
         self._attachment: Attachment | None = Attachment(
             model, self._slots.channel, self._mark_outputs, self.remove
         )
-        self._slots.update(members)
         self._sums = GradientSums()
-        self._sums.taint(self._slots, "dates from before the Clipper, so it is not clipped")
-        self._prover = Prover(must_repeat=self._two_pass)
+        self._watch(members)
+        self._prover = Prover()
         self._norms: Tensor | None = None
 
     @property
@@ -147,7 +146,11 @@ class Clipper:
                 "This Clipper was removed, or a newer one took over its model. Use the new one, "
                 "with a DPOptimizer of its own."
             )
-        self._slots.update(inspect_model(self._model))
+        self._watch(inspect_model(self._model))
+
+    def _watch(self, members: list[Member]) -> None:
+        unguarded = self._slots.update(members)
+        self._sums.taint(unguarded, "dates from before the Clipper knew it, so it is not clipped")
 
     def _mark_outputs(self, model: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         if not torch.compiler.is_compiling() and torch.is_grad_enabled():
@@ -173,10 +176,8 @@ class Clipper:
             raise refusal("it is not a scalar over one batch, the first axis of the model's input")
         if samples > 1:
             objective.reductions = find_reductions(loss, samples, self._loss_reduction)
-            if len(calls) > 1 and len(objective.reductions) > 1:
-                raise refusal(
-                    "it adds up several forward calls, whose samples may or may not differ"
-                )
+        if len(calls) > 1 and len(objective.reductions) != 1:
+            raise refusal("it adds up several forward calls, whose samples may or may not differ")
         self._clip(objective)
         return True
 
@@ -188,9 +189,10 @@ class Clipper:
         with torch.no_grad():
             self._prover.prove(objective)
             if self._two_pass:
-                factors, norms = self._factors(passes.NormPass(objective).run(), objective)
+                squares = passes.NormPass(objective).run()
+                factors, norms = self._factors([s[None] for s in squares.values()], objective)
                 with self._sums.writing(self._slots):
-                    passes.SumPass(objective, self._sums, factors).run()
+                    passes.SumPass(objective, self._sums, factors, squares).run()
             else:
                 records = passes.RecordPass(objective).run()
                 with torch._C._AutoDispatchBelowAutograd():

@@ -1,5 +1,6 @@
 """Reads the autograd graph behind the losses before any of it runs."""
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -19,8 +20,18 @@ class Survey(NamedTuple):
     links: set[tuple[object, object]]
 
 
+@functools.cache
+def _axes_attributes(kind: object) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_saved_dim")]
+
+
 def _kind(node: Any) -> object:
-    return id(node.parameters[0]) if type(node) is _SITE else type(node)
+    """A site is known by its weight; any other node by its type and the axes that it works on."""
+    kind: object = type(node)
+    if kind is _SITE:
+        return id(node.parameters[0])
+    names = _axes_attributes(kind)
+    return (kind, *[getattr(node, name) for name in names]) if names else kind
 
 
 def survey(root: Tensor) -> Survey:

@@ -8,6 +8,14 @@ from fastdp.clipping.slots import Slots
 from fastdp.errors import FastDPError
 
 
+def outside_the_model(leaf: Tensor) -> FastDPError:
+    return FastDPError(
+        f"The losses depend on a trainable tensor of shape {list(leaf.shape)} that is not a "
+        "parameter of the clipper's model, and its gradient would not be clipped. Make it part of "
+        "the model, freeze it or detach it."
+    )
+
+
 class Objective:
     """`root` times `seed` is the sum of the samples' losses, times the loss scale."""
 
@@ -21,7 +29,8 @@ class Objective:
         self.survey = graph.survey(root)
         # The slots of the parameters that the losses depend on, by the parameter's id.
         self.reached = {id(leaf): slot for leaf in self.survey.leaves if (slot := slots.get(leaf))}
-        self._input_grads: list[tuple[Tensor, Tensor]] = []
+        # What the last pass gave to tensors that are not parameters.
+        self.input_grads: list[tuple[Tensor, Tensor]] = []
 
     def check_leaves(self) -> None:
         """Besides the model's parameters, only sample data may require a gradient."""
@@ -29,11 +38,7 @@ class Objective:
             if id(leaf) not in self.reached and (
                 isinstance(leaf, torch.nn.Parameter) or leaf.shape[:1] != (self.samples,)
             ):
-                raise FastDPError(
-                    f"The losses depend on a trainable tensor of shape {list(leaf.shape)} that is "
-                    "not a parameter of the clipper's model, and its gradient would not be "
-                    "clipped. Make it part of the model, freeze it or detach it."
-                )
+                raise outside_the_model(leaf)
 
     def backward(
         self, receiver: site.Receiver, *, only: Tensor | None = None, last: bool = False
@@ -50,12 +55,11 @@ class Objective:
             )
         finally:
             del site.receivers[self._channel]
-        if last:
-            pairs = zip(leaves, grads, strict=True)
-            self._input_grads = [(leaf, grad) for leaf, grad in pairs if grad is not None]
+        pairs = zip(leaves, grads, strict=True)
+        self.input_grads = [(leaf, grad) for leaf, grad in pairs if grad is not None]
 
     def write_input_grads(self) -> None:
         """Inputs that require a gradient get the ordinary one: each row is one sample's own."""
-        for leaf, grad in self._input_grads:
+        for leaf, grad in self.input_grads:
             unscaled = grad / self.seed
             leaf.grad = unscaled if leaf.grad is None else leaf.grad + unscaled

@@ -103,9 +103,9 @@ class NormPass(_RoutingPass):
         self._parts: list[tuple[Slot, Tensor]] = []
 
     def use(self, slot: Slot, record: Record) -> None:
-        self._parts.append((slot, record.squared_norms()[None]))
+        self._parts.append((slot, record.squared_norms()))
 
-    def run(self) -> list[Tensor]:
+    def run(self) -> dict[Slot, Tensor]:
         self.objective.backward(self.receive)
         for slot, held in self._released().items():
             self.use(slot, self._route(slot, held))
@@ -116,18 +116,24 @@ class NormPass(_RoutingPass):
         if len(seen) < len(self._parts):
             # A record was dropped before its parameter turned out to have another site.
             return NormPass(self.objective).run()
-        return [part for _, part in self._parts]
+        return dict(self._parts)
 
 
 class SumPass(_RoutingPass):
     """The second of two passes."""
 
-    def __init__(self, objective: Objective, sums: GradientSums, factors: Tensor) -> None:
+    def __init__(
+        self, objective: Objective, sums: GradientSums, factors: Tensor, first: dict[Slot, Tensor]
+    ) -> None:
         super().__init__(objective)
-        self._sums, self._factors = sums, factors
+        self._sums, self._factors, self._first = sums, factors, first
 
     def use(self, slot: Slot, record: Record) -> None:
-        self._sums.add({slot: record}, self._factors)
+        # The factors bound what the first pass saw. Should a gradient have grown since, as with a
+        # random recomputation, it is shrunk back to that norm.
+        then, now = self._first[slot], record.squared_norms()
+        shrink = torch.where(now <= then, 1, (then / now).sqrt().nan_to_num(0, 0))
+        self._sums.add({slot: record}, self._factors.to(shrink.device) * shrink)
 
     def run(self) -> None:
         self.objective.backward(self.receive, last=True)

@@ -13,13 +13,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastdp.clipping.objective import Objective
+from fastdp.clipping.objective import Objective, outside_the_model
 from fastdp.clipping.passes import Pass
 from fastdp.clipping.records import Record
 from fastdp.clipping.slots import Slot
 from fastdp.errors import FastDPError
 
-_EXCERPT = 64
+# About this many entries of each site's gradient are compared between passes.
+_EXCERPT = 256
 # Far above the rounding of kernels that are not deterministic, far below a new dropout mask.
 _REPEAT_TOLERANCE = 0.1
 
@@ -40,28 +41,32 @@ class _Answer(NamedTuple):
 
 
 class ProbePass(Pass):
-    def __init__(self, objective: Objective, with_excerpts: bool = False) -> None:
+    def __init__(self, objective: Objective) -> None:
         super().__init__(objective)
-        self._with_excerpts = with_excerpts
         self._answers: list[_Answer] = []
 
     def take(self, slot: Slot, record: Record, output_grads: Tensor) -> None:
         # A sample that holds NaN answers with NaN even when it is off, which shows nothing.
         rows = output_grads.nan_to_num(0, 0, 0).flatten(1)
-        excerpt = rows[:, :: rows.shape[1] // _EXCERPT | 1] if self._with_excerpts else rows[:, :0]
-        excerpt = excerpt.to("cpu", copy=True)
+        excerpt = rows[:, :: rows.numel() // _EXCERPT | 1].to("cpu", copy=True)
         self._answers.append(_Answer(slot, rows.any(1).cpu(), excerpt))
+
+    def _mixes(self, only: Tensor) -> bool:
+        return any(answer.rows[~only].any() for answer in self._answers)
 
     def run(self, only: Tensor | None = None) -> list[_Answer]:
         self.objective.backward(self.receive, only=only)
+        if only is not None:
+            for leaf, grad in self.objective.input_grads:
+                if grad[~only].nan_to_num(0, 0, 0).any() and not self._mixes(only):
+                    raise outside_the_model(leaf)
         return sorted(self._answers, key=lambda answer: id(answer.slot))
 
 
 class Prover:
     """Remembers what has been proven, and probes when a batch goes beyond that."""
 
-    def __init__(self, must_repeat: bool) -> None:
-        self._must_repeat = must_repeat
+    def __init__(self) -> None:
         self._links: set[tuple[object, object]] = set()
         self._largest_batch = 0
         # Sites that had no gradient to show, and zero weights that let none through.
@@ -96,7 +101,7 @@ class Prover:
 
     def _probe(self, objective: Objective) -> None:
         masks = halves(objective.samples)
-        passes = [ProbePass(objective, self._must_repeat).run(only) for only in masks]
+        passes = [ProbePass(objective).run(only) for only in masks]
         reached, silent = set(), set()
         for answers in reversed(list(zip(*passes, strict=True))):
             slot, rows = answers[0].slot, torch.stack([answer.rows for answer in answers])
@@ -108,8 +113,7 @@ class Prover:
                     "rows are not batch-first (time-major or reordered). Each loss must depend on "
                     "its own sample alone, and each layer's input must be [B, ...]."
                 )
-            if self._must_repeat:
-                _check_repeats(slot, torch.stack([answer.excerpt for answer in answers]), masks)
+            _check_repeats(slot, torch.stack([answer.excerpt for answer in answers]), masks)
             if rows.any(0).sum() < 2:
                 silent.add(slot)
             slot.shared |= slot in reached
@@ -120,12 +124,12 @@ class Prover:
 
 
 def _check_repeats(slot: Slot, excerpts: Tensor, masks: Tensor) -> None:
-    """Norms from one pass bound the sum of another only if both see the same gradients."""
+    """A backward that changes from pass to pass is spoilt by the probe, or was never exact."""
     excerpts = excerpts.double()
     mean = excerpts.sum(0) / masks.sum(0)[:, None]
     if ((excerpts - mean) * masks[..., None]).norm() > _REPEAT_TOLERANCE * excerpts.norm():
         raise FastDPError(
             f"The gradient at the layer of parameter {slot.name!r} differs from one backward pass "
-            "to the next, as with dropout under checkpoint(preserve_rng_state=False). Make it "
-            "repeat, or use schedule='one_pass'."
+            "to the next, as with dropout under checkpoint(preserve_rng_state=False), or an "
+            "autograd.Function that overwrites what it saved. Make its backward repeatable."
         )

@@ -173,7 +173,7 @@ class TiedRecord(Record):
         return KeptRecord(self.embedding.kept().tensors[0] + self.linear.kept().tensors[0])
 
     def squared_norms(self) -> Tensor:
-        ids, g, a, out_g = self.tensors[0], *_in_one_dtype(self.tensors[1:])
+        ids, g, a, out_g = self.tensors
         cross = ops.tied_cross_terms(ids, g, a, out_g, self.embedding.settings[1])
         total = self.embedding.squared_norms() + self.linear.squared_norms() + cross
         # The two layers may cancel each other, which neither one's own margin allows for.
@@ -193,13 +193,6 @@ class TiedRecord(Record):
 
 def _row_squares(rows: Tensor) -> Tensor:
     return ops.kept_norms([rows.flatten(0, 1)]).view(rows.shape[:2])
-
-
-def _in_one_dtype(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Autocast leaves an embedding's gradient in fp32 and a linear layer's in 16 bits."""
-    if len({tensor.dtype for tensor in tensors}) == 1:
-        return list(tensors)
-    return [tensor.to(wide(tensor.dtype)) for tensor in tensors]
 
 
 def _along_rows(parts: Sequence[Sequence[Tensor]]) -> list[Tensor]:

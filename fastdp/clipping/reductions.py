@@ -6,6 +6,7 @@ one sample's gradient depend on the others.
 """
 
 import math
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -56,6 +57,22 @@ def _check_mean_divisor(node: Any) -> None:
         )
 
 
+def _check_no_selection(node: Any) -> None:
+    """Looks along the steps that lead to a mean, back to the last DP layer."""
+    seen: set[Any] = set()
+    waiting = [node]
+    while waiting:
+        node = waiting.pop()
+        operation = _operation(node)
+        first_index = node._saved_indices[0] if operation == "Index" else None
+        if operation == "MaskedSelect" or getattr(first_index, "dtype", None) == torch.bool:
+            raise refusal("it is a mean over terms chosen by a mask, such as the valid tokens")
+        children = {child for child, _ in node.next_functions if child is not None}
+        if not any(_operation(child) == "Site" for child in children):
+            waiting += children - seen
+            seen |= children
+
+
 def _check_reduction(node: Any, divisors: list[Any], samples: int, loss_reduction: str) -> None:
     operation = _operation(node)
     kind = {"Mean": _MEAN, "Sum": _SUM}.get(operation) or getattr(node, "_saved_reduction", None)
@@ -68,15 +85,19 @@ def _check_reduction(node: Any, divisors: list[Any], samples: int, loss_reductio
         )
     if kind == _MEAN:
         _check_mean_divisor(node)
-    elif loss_reduction == "mean":
-        # A sum that is divided by the number of its samples or terms is a mean.
-        shape = shapes[0]
-        counts = {samples, shape[0], math.prod(shape), math.prod(shape[:1] + shape[2:])}
-        matches = [i for i, divisor in enumerate(divisors) if float(divisor) in counts]
-        if matches:
-            kind, divisors = _MEAN, divisors[: matches[-1]] + divisors[matches[-1] + 1 :]
+    else:
+        # A sum that is divided by the number of its samples or terms is a mean. A tensor may be a
+        # count of valid terms, which is that number only if it counts them all.
+        shape, terms = shapes[0], math.prod(shapes[0])
+        counts = {samples, shape[0], terms, math.prod(shape[:1] + shape[2:])}
+        for i, divisor in reversed(list(enumerate(divisors))):
+            if float(divisor) in (counts if _is_python_number(divisor) else {terms}):
+                kind, divisors = _MEAN, divisors[:i] + divisors[i + 1 :]
+                break
     if not all(map(_is_python_number, divisors)):
         raise refusal("it is divided by a tensor, such as a count of valid tokens")
+    if kind == _MEAN:
+        _check_no_selection(node)
     if (kind == _MEAN) != (loss_reduction == "mean"):
         found = "mean" if kind == _MEAN else "sum"
         raise refusal(f"it is a {found} over samples, but loss_reduction={loss_reduction!r}")
@@ -111,7 +132,7 @@ def find_reductions(loss: Tensor, samples: int, loss_reduction: str) -> set[Any]
 class ScalarObjective(Objective):
     """Switches samples off where their terms enter the reductions."""
 
-    reductions: set[Any]
+    reductions: Collection[Any] = ()
 
     def backward(
         self, receiver: site.Receiver, *, only: Tensor | None = None, last: bool = False

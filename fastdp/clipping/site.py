@@ -47,6 +47,10 @@ class Port:
         self.key = torch.tensor([number], device="cpu")
         _ports[number] = self
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the layer has other parameters, so it has no port."""
+        return type(None), ()
+
 
 _new_port_number = itertools.count().__next__
 _ports: weakref.WeakValueDictionary[int, Port] = weakref.WeakValueDictionary()
@@ -56,6 +60,20 @@ DDP_REFUSAL = (
     "DistributedDataParallel (DDP) is not supported: its reducer would replace the clipped sum. "
     "Train the unwrapped model in one process."
 )
+
+
+def _receiver(channel: int | None, parameter: Tensor | None) -> Receiver | None:
+    """The running pass. If there is none, the parameter's guard refuses to lose its gradient."""
+    if channel in receivers:
+        return receivers[channel]
+    hooks = getattr(parameter, "_backward_hooks", None) or {}
+    if not any(getattr(hook, "channel", -1) == channel for hook in hooks.values()):
+        raise FastDPError(
+            "A DP layer's gradient has no clipper to go to. Its clipper was removed or replaced "
+            "after the forward pass, or it ran with another model's parameters. Make a Clipper for "
+            "the model as it is now, and run the forward pass again."
+        )
+    return None
 
 
 @torch.library.custom_op("fastdp::_deliver", mutates_args=())
@@ -68,11 +86,12 @@ def _deliver_from_graph(
     output_grads: Tensor,
 ) -> None:
     port = _ports.get(int(key))
-    if port is not None and (receive := receivers.get(port.channel)):
+    parameter: Any = port and getattr(port.layer, attribute)
+    if receive := _receiver(port.channel if port else None, parameter):
         # A compiled graph reuses its buffers as soon as an op has returned.
         copies = [tensor.clone() for tensor in tensors]
         record = getattr(records, kind)(*copies, settings=settings)
-        receive(getattr(port.layer, attribute), record, output_grads)
+        receive(parameter, record, output_grads)
 
 
 _deliver_from_graph.register_fake(lambda *args: None)
@@ -92,7 +111,7 @@ def _deliver(ctx: Any, index: int, record: Record, output_grads: Tensor) -> None
         tensors, settings = list(record.tensors), list(record.settings)
         attribute, kind = ("weight", "bias")[index], type(record).__name__
         _deliver_from_graph(ctx.address, attribute, kind, tensors, settings, output_grads)
-    elif receive := receivers.get(ctx.address):
+    elif receive := _receiver(ctx.address, ctx.parameters[index]):
         receive(ctx.parameters[index], record, output_grads)
 
 
@@ -135,10 +154,12 @@ class Site(torch.autograd.Function):
 def is_site(weight: Tensor | None, bias: Tensor | None) -> bool:
     """Whether a call with these tensors is a site. If not, it is the ordinary function.
 
-    A weight that is computed from parameters makes no site. Its ordinary gradient then reaches
-    those parameters, where it is refused.
+    A weight that is computed from parameters makes no site, nor does a call under `torch.func` or
+    a tracer. An ordinary gradient that then reaches the parameters is refused there.
     """
     if weight is None or not torch.is_grad_enabled():
+        return False
+    if torch._C._are_functorch_transforms_active() or torch.jit.is_tracing():
         return False
     trainable = [t for t in (weight, bias) if t is not None and t.requires_grad]
     return len(trainable) > 0 and all(isinstance(t, torch.nn.Parameter) for t in trainable)

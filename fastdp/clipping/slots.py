@@ -35,6 +35,9 @@ class Slot:
         trainable = self.parameter.requires_grad
         self.parameter.requires_grad_(True)
         self.guard = self.parameter.register_hook(_Guard(self.name, member.module, channel))
+        # torch.utils.swap_tensors leaves a parameter's hooks behind; assigning them installs them.
+        self.parameter._backward_hooks = self.parameter._backward_hooks
+        self.guarded_tensor = self.parameter._cdata
         self.parameter.requires_grad_(trainable)
 
 
@@ -78,15 +81,23 @@ class Slots:
     def get(self, tensor: Tensor) -> Slot | None:
         return self._by_id.get(id(tensor))
 
-    def update(self, members: Iterable[Member]) -> None:
+    def update(self, members: Iterable[Member]) -> list[Slot]:
+        """Returns the new slots, whose parameters had no guard until now."""
         current: dict[int, Slot] = {}
+        new = []
         for member in members:
             key, route = id(member.parameter), self._routes.get(member.module_name)
             if key in current:
                 current[key].shared = True
                 current[key].wanted_route = current[key].wanted_route or route
-            else:
-                current[key] = self._by_id.get(key) or Slot(member, self.channel, route)
-        for key in self._by_id.keys() - current.keys():
-            self._by_id[key].guard.remove()
+                continue
+            slot = self._by_id.get(key)
+            if slot is None or slot.guarded_tensor != member.parameter._cdata:
+                slot = Slot(member, self.channel, route)
+                new.append(slot)
+            current[key] = slot
+        if new or len(current) < len(self._by_id):
+            for slot in set(self) - set(current.values()):
+                slot.guard.remove()
         self._by_id = current
+        return new

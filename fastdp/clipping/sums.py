@@ -24,16 +24,17 @@ class GradientSums:
     def __init__(self) -> None:
         self._unrounded: dict[Slot, _Unrounded] = {}
         # Gradients that must be cleared before they are used, each with the reason.
-        self._tainted: dict[Slot, tuple[Tensor, str]] = {}
+        self._tainted: dict[Slot, str] = {}
 
     def taint(self, slots: Iterable[Slot], reason: str) -> None:
         for slot in slots:
             if slot.parameter.grad is not None:
-                self._tainted[slot] = slot.parameter.grad, reason
+                self._tainted[slot] = reason
 
     def check(self) -> None:
-        for slot, (grad, reason) in self._tainted.items():
-            if slot.parameter.grad is grad and grad.to_dense().any():
+        for slot, reason in self._tainted.items():
+            grad = slot.parameter.grad
+            if grad is not None and grad.to_dense().any():
                 raise FastDPError(
                     f"The gradient of parameter {slot.name!r} {reason}. Call zero_grad() first."
                 )

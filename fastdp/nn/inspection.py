@@ -46,6 +46,15 @@ def _embedding(module: Any) -> str | None:
     return None
 
 
+def _fake_quantize(module: Any) -> str | None:
+    if module.observer_enabled.any():
+        return (
+            "Its observer writes the range of the data into the model without noise. Calibrate it "
+            "on public data, then call disable_observer()."
+        )
+    return None
+
+
 def _replicas(module: Any) -> str:
     return "DataParallel and FSDP are not supported. Train the unwrapped model on one device."
 
@@ -59,10 +68,12 @@ _WRITERS = (
 
 
 def _find_check(kind: type) -> Callable[[Any], str | None] | None:
-    # By name, since importing FSDP takes a second.
+    # By name, since importing these takes a second.
     names = {base.__name__ for base in kind.__mro__}
     if names & {"DistributedDataParallel", "DDP"}:
         return lambda module: DDP_REFUSAL
+    if "FakeQuantizeBase" in names:
+        return _fake_quantize
     if names & _WRAPPERS:
         return _replicas
     return next((check for base, check in _WRITERS if issubclass(kind, base)), None)

@@ -40,12 +40,6 @@ class DPLayer(nn.Module):
         output = run_site(self._port, self._rule(x), x, weight, bias)
         return output[0] if unbatched else output
 
-    def __getstate__(self) -> dict[str, Any]:
-        """A copy has other parameters, so it does not belong to the clipper."""
-        state = super().__getstate__()
-        state.pop("_port", None)
-        return state
-
 
 class Linear(DPLayer, nn.Linear):
     """`torch.nn.Linear` on `[B, ..., d]`."""

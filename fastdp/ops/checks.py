@@ -28,6 +28,11 @@ def dense(name: str, tensor: Tensor, like: Tensor, dtypes: Sequence[torch.dtype]
         raise ValueError(f"{name} is on device {tensor.device}, the others on {like.device}")
 
 
+def mixable(tensor: Tensor) -> Sequence[torch.dtype]:
+    """Autocast mixes fp32 with 16 bits, but never with float64."""
+    return FLOATS[3:] if tensor.dtype == torch.float64 else FLOATS[:3]
+
+
 def axes(name: str, tensor: Tensor, *names: str) -> None:
     if tensor.dim() != len(names):
         raise ValueError(f"{name} must have shape [{', '.join(names)}], not {list(tensor.shape)}")

@@ -78,7 +78,9 @@ def tied_cross_terms(
     """2⟨gᵢ of an embedding, gᵢ of a linear layer⟩ `[B]`, for two layers with one weight."""
     samples, vocabulary, d = check_rows(linear_activations, linear_output_grads)
     _check(ids, output_grads, padding_idx, vocabulary)
-    checks.dense("output_grads", output_grads, linear_activations, (linear_activations.dtype,))
+    checks.dense(
+        "output_grads", output_grads, linear_activations, checks.mixable(linear_activations)
+    )
     checks.shape("output_grads", output_grads, (samples, ids.shape[1], d))
     data = (output_grads, linear_activations, linear_output_grads)
     args = (ids, output_grads, padding_idx, *data[1:])

@@ -11,8 +11,7 @@ def _backward(
     kernel: str, x: Tensor, g: Tensor, weight: Tensor, width: int, *settings: object
 ) -> tuple[Tensor, Tensor, Tensor]:
     checks.dense("activations", x, x)
-    # Autocast mixes fp32 with 16 bits here, but never with float64.
-    dtypes = [dtype for dtype in checks.FLOATS if checks.wide(dtype) == checks.wide(x.dtype)]
+    dtypes = checks.mixable(x)
     checks.dense("output_grads", g, x, dtypes)
     checks.dense("weight", weight, x, dtypes)
     checks.shape("output_grads", g, x.shape)

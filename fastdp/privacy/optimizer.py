@@ -149,6 +149,7 @@ class DPOptimizer(Optimizer):
         self._inner.zero_grad(set_to_none)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        self._clipper._refresh()
         self._inner.add_param_group(param_group)
 
     def state_dict(self) -> dict[str, Any]:

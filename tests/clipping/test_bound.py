@@ -83,15 +83,20 @@ def test_fp16_samples_are_kept_where_their_squares_leave_its_range(size, routes,
     assert contribution(layer, a, g, 5 * size, routes=routes) == pytest.approx(1, abs=2e-3)
 
 
-@every_route
-def test_a_lowered_matmul_precision_does_not_reach_the_norms(routes, device):
-    layer, rng = nn.Linear(256, 256, bias=False).to(device), random.Random(1)
-    torch.set_float32_matmul_precision("medium")
+@pytest.mark.parametrize("lowered_by", ["matmul precision", "autocast"])
+def test_torchs_precision_settings_do_not_reach_norms_or_sums(lowered_by, device, monkeypatch):
+    monkeypatch.setenv("FASTDP_BACKEND", "torch")
+    a, g = torch.randn(2, 4, 64, 256, device=device)
+
+    def results():
+        return fastdp.ops.linear_ghost_norms(a, g), fastdp.ops.linear_clipped_sum(a, g, a[:, 0, 0])
+
+    expected, setting = results(), "medium" if lowered_by == "matmul precision" else "highest"
+    torch.set_float32_matmul_precision(setting)
     try:
-        for gap in (1e-1, 1e-2, 1e-3):
-            a, g = (t.to(device) for t in cancelling_rows(rng, 64, 256, 256, gap))
-            assert contribution(layer, a, g, 0.1, routes=routes) <= 1 + ROUNDING[torch.float32]
-        assert torch.get_float32_matmul_precision() == "medium"
+        with torch.autocast(device, enabled=lowered_by == "autocast"):
+            assert all(map(torch.equal, results(), expected))
+        assert torch.get_float32_matmul_precision() == setting
     finally:
         torch.set_float32_matmul_precision("highest")
 
@@ -118,3 +123,15 @@ def test_a_non_finite_sample_adds_nothing(poison, schedule, routes, backend, dev
         clipper.backward(wavy_losses(model, x, ids))
     assert_sums(model, truth, truth.middle_bound)
     assert clipper.norms.isfinite().tolist() == [True, True, False, True, True]
+
+
+@every_route
+def test_a_sample_that_only_the_second_pass_sees_stays_within_the_bound(routes):
+    layer, x = nn.Linear(8, 4), torch.randn(1, 3, 8)
+    clipper = fastdp.Clipper(layer, 0.01, schedule="two_pass", routes=routes)
+    for scales in ([0.0, 1.0], [0.1, 1.0], [1.0, torch.nan]):
+        layer.zero_grad()
+        output = layer(x)
+        output.register_hook(lambda grad, scales=scales: grad * scales.pop(0))
+        clipper.backward(output.sum((1, 2)))
+        assert flat_grad(layer).norm() <= 0.01 * 1.0001

@@ -103,16 +103,49 @@ def test_mixing_behind_a_zero_weight_is_found_once_it_trains():
     assert_refused(model, clipper, wavy_losses(model, x), "mixes samples")
 
 
+@pytest.mark.parametrize("schedule", ["one_pass", "two_pass"])
 @pytest.mark.parametrize("repeats", [True, False])
-def test_two_passes_must_see_the_same_gradients(repeats):
+def test_every_pass_must_see_the_same_gradients(repeats, schedule):
     def forward(m, x):
         return checkpoint(m.body, x, use_reentrant=False, preserve_rng_state=repeats)
 
     model = Lambda(forward, body=nn.Sequential(mlp(3, 30), nn.Dropout(), mlp(30, 2)))
-    clipper = fastdp.Clipper(model, 1.0, schedule="two_pass")
+    clipper = fastdp.Clipper(model, 1.0, schedule=schedule)
     losses = wavy_losses(model, torch.randn(6, 3))
     if repeats:
         clipper.backward(losses)
         assert clipper.norms.all()
     else:
         assert_refused(model, clipper, losses, "preserve_rng_state")
+
+
+class OverwritesWhatItSaved(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.slope = x.cos()
+        return x.sin().sum(1)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return ctx.slope.mul_(grad[:, None]).clone()
+
+
+def test_a_backward_that_the_probe_would_spoil_is_refused():
+    model = mlp(3, 4)
+    clipper = fastdp.Clipper(model, 1.0)
+    losses = OverwritesWhatItSaved.apply(model(torch.randn(6, 3)))
+    assert_refused(model, clipper, losses, "overwrites what it saved")
+
+
+def test_the_same_function_along_another_axis_is_probed_again():
+    model = Lambda(lambda m, x: m.layer(x).softmax(m.axis), layer=mlp(3, 4), axis=1)
+    x = torch.randn(4, 3)
+    clipper, model.axis = assert_matches_loop(model, [x]), 0
+    assert_refused(model, clipper, wavy_losses(model, x), "mixes samples")
+
+
+def test_a_trainable_tensor_as_long_as_the_batch_is_not_taken_for_an_input():
+    model, scale = mlp(4, 2), torch.ones(4, requires_grad=True)
+    clipper = fastdp.Clipper(model, 1.0)
+    assert_refused(model, clipper, wavy_losses(model, scale * torch.randn(4, 4)), "not a parameter")
+    assert scale.grad is None

@@ -29,7 +29,7 @@ MEANS = {
     "sum over batch size": lambda z, y: z.square().sum() / len(z),
 }
 SUMS = {
-    "sum": lambda z, y: z.sin().sum() / B,
+    "sum": lambda z, y: z.sin().sum() / 7,
     "ignored tokens": lambda z, y: token_loss(z, y, ignore_index=1, reduction="sum"),
 }
 
@@ -59,6 +59,8 @@ REFUSED = {
     "valid tokens": (lambda z, y: token_loss(z, y, ignore_index=1), "valid tokens"),
     "masked mean": (masked_mean, "valid tokens"),
     "masked mean, as a number": (lambda z, y: z.sum() / (y > 0).sum().item(), "loss_reduction"),
+    "selected": (lambda z, y: z[torch.arange(T).expand(B, T) < 2].sin().mean(), "valid tokens"),
+    "a count that equals B": (lambda z, y: z[..., 0].sum() / torch.ones(B).sum(), "valid tokens"),
     "class weights": (lambda z, y: token_loss(z, y, weight=torch.rand(CLASSES)), "class weight"),
     "sum": (lambda z, y: z.sum(), "loss_reduction"),
     "root": (lambda z, y: z.square().mean().sqrt(), "Sqrt"),
@@ -84,6 +86,8 @@ def test_refused(case, batch):
     ("backward", "message"),
     [
         (lambda m, x: m(x).mean().backward(), "loss_reduction"),
+        (lambda m, x: F.cross_entropy(m(x), torch.rand(B, 2)).backward(), "loss_reduction"),
+        (lambda m, x: sum(m(row).sum() for row in x.split(1)).backward(), "several forward calls"),
         (lambda m, x: (m(x).sum() + m(-x).sum()).backward(), "several forward calls"),
         (lambda m, x: (m(x).sum() + m(x[:2]).sum()).backward(), "one batch"),
         (lambda m, x: m(x).sum().backward(retain_graph=True), "retain_graph"),

@@ -125,7 +125,8 @@ def twice_and_in_place(m, ids):
     ("backend", "schedule"), [("inductor", "one_pass"), ("aot_eager", "two_pass")]
 )
 def test_compiled_as_one_graph(backend, schedule, device, compiler):
-    model = Lambda(twice_and_in_place, body=every_layer(), twice=mlp(3, 8), out=mlp(8, 8))
+    # Equal widths invite the compiler to reuse the buffers that records were taken from.
+    model = Lambda(twice_and_in_place, body=every_layer(), twice=mlp(3, 8), out=mlp(*[8] * 5))
     clipper = fastdp.Clipper(model.to(device), 20.0, schedule=schedule)
     compiled = torch.compile(model, fullgraph=True, backend=backend)
     # The second size makes the graph dynamic, and the last is probed after a plain backward.
@@ -160,3 +161,36 @@ def test_a_scalar_loss_clips_when_the_clipper_is_given_the_compiled_model(compil
     fastdp.Clipper(compiled, truth.middle_bound)
     wavy_losses(compiled, x).mean().backward()
     assert_sums(model, truth, truth.middle_bound)
+
+
+def test_guards_survive_swapped_tensors():
+    model = nn.Sequential(nn.Linear(3, 3), nn.PReLU())
+    clipper = fastdp.Clipper(model, 1.0)
+    torch.utils.swap_tensors(model[1].weight, nn.Parameter(torch.ones(1)))
+    with pytest.raises(FastDPError, match="PReLU"):
+        clipper.backward(wavy_losses(model, torch.randn(4, 3)))
+    assert model[1].weight.grad is None
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("change", ["removed", "replaced"])
+def test_a_gradient_is_not_lost_when_the_clipper_changes_after_forward(change, compiled, compiler):
+    model = mlp(3, 2)
+    clipper = fastdp.Clipper(model, 1.0)
+    run = torch.compile(model, fullgraph=True, backend="aot_eager") if compiled else model
+    losses = wavy_losses(run, torch.randn(4, 3))
+    clipper.remove()
+    with pytest.raises(FastDPError, match="forward pass again"):
+        losses.mean().backward() if change == "removed" else fastdp.Clipper(model, 2).backward(
+            losses
+        )
+
+
+def test_function_transforms_see_ordinary_layers():
+    model, x = mlp(3, 4, 2), torch.randn(5, 3)
+    expected = torch.func.vmap(torch.func.jacrev(model))(x)
+    fastdp.Clipper(model, 1.0)
+    jacobians = torch.func.vmap(torch.func.jacrev(model))(x)
+    assert torch.equal(jacobians, expected)
+    with pytest.raises(FastDPError):
+        jacobians.sum().backward()

@@ -67,3 +67,15 @@ def test_a_gradient_from_before_the_clipper_is_refused():
     model(torch.randn(4, 3)).sum().backward()
     with pytest.raises(FastDPError, match="before the Clipper"):
         private(model)[1].step()
+
+
+def test_an_unclipped_gradient_on_a_new_parameter_is_refused_however_it_is_dressed():
+    model, head = mlp(3, 2), nn.Linear(2, 1)
+    optimizer = private(model)[1]
+    head(torch.randn(4, 2)).sum().backward()
+    model.append(head)
+    optimizer.add_param_group({"params": head.parameters()})
+    for parameter in head.parameters():
+        parameter.grad = parameter.grad / 2
+    with pytest.raises(FastDPError, match=r"'1\.weight'.*not clipped"):
+        optimizer.step()

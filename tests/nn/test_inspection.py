@@ -23,6 +23,7 @@ from tests.truth import Lambda, assert_matches_loop, mlp, wavy_losses
         (nn.EmbeddingBag(3, 3, max_norm=1.0), "max_norm"),
         (nn.Embedding(3, 3, scale_grad_by_freq=True), "scale_grad_by_freq"),
         (nn.DataParallel(nn.Linear(3, 3)), "DataParallel"),
+        (torch.ao.quantization.FakeQuantize(), "observer"),
         (nn.LazyLinear(3), "lazy"),
         (nn.Linear(3, 3, dtype=torch.complex64), "complex64"),
     ],

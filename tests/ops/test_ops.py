@@ -133,6 +133,7 @@ def test_clip_factors(device, backend):
     factors, norms = ops.clip_factors(torch.tensor(parts, device=device), 2.0)
     assert factors.tolist() == pytest.approx([1, 1, 0.4, 0, 0, 0, 0])
     assert norms[:3].tolist() == [0, 1, 5]
+    assert ops.clip_factors(torch.tensor([1e30], device=device), 1e-30)[0].item() == 0
 
 
 def arguments(device, dtype):

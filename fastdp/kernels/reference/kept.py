@@ -35,8 +35,10 @@ def kept_clipped_sums(
 def clip_factors(squares: Tensor, max_norm: float) -> tuple[Tensor, Tensor]:
     """From the parts `[N,B]` of the squared norms: min(1, C/‖gᵢ‖) and ‖gᵢ‖, each `[B]`.
 
-    The factor is zero where the squared norm is not finite, or is negative.
+    The factor is zero where the squared norm is negative or not finite, and where it would be
+    subnormal and so might have been rounded far up.
     """
     total = squares.sum(0)
     factors = (max_norm / (total + numerics.total_floor(total.dtype)).sqrt()).clamp(max=1)
-    return torch.where(total.isfinite() & (total >= 0), factors, 0), total.sqrt()
+    usable = (total >= 0) & (factors >= torch.finfo(factors.dtype).tiny)
+    return torch.where(usable, factors, 0), total.sqrt()
