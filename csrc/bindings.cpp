@@ -25,6 +25,8 @@ using Sizes = std::vector<int64_t>;
 using Triple = std::array<int64_t, 3>;
 using PyData = std::tuple<Address, int>;
 using PyRows = std::tuple<Address, int, Triple, Triple>;
+using PyGeometry = std::tuple<Sizes, Sizes, Sizes, Sizes, int64_t>;
+using PyConv = std::tuple<PyData, Sizes, Sizes, PyRows, Sizes, PyGeometry>;
 using Target = std::tuple<int, Address, int>;
 
 #define FASTDP_RUN(name, job, target) run(job, target, cpu::kernels().name, cuda::kernels().name)
@@ -67,6 +69,14 @@ void linear_ghost_norms(Target target, PyRows a, PyRows g, Address norms) {
   if (shape[1] > kMaxGhostRows) throw std::invalid_argument("too many rows for the ghost kernel");
   const GhostJob job{rows(a), rows(g), shape[0], shape[1], floats(norms)};
   FASTDP_RUN(linear_ghost_norms, job, target);
+}
+
+void linear_clipped_sum(Target target, PyRows a, PyRows g, Address factors, Address sum,
+                        bool accumulate) {
+  const Triple& shape = std::get<2>(a);
+  const LinearSumJob job{rows(a),         rows(g),     shape[0],  shape[1],
+                         floats(factors), floats(sum), accumulate};
+  run(job, target, cpu::kernels().linear_clipped_sum, nullptr);
 }
 
 void kept_norms(Target target, const Addresses& grads, int dtype, const Sizes& sizes, int64_t B,
@@ -137,10 +147,8 @@ void group_norm_backward(Target target, PyData x, PyData g, PyData dx, Address w
   run(job, target, cpu::kernels().group_norm_backward, nullptr);
 }
 
-void conv_sample_grads(Target target, PyData x, const Sizes& shape, const Sizes& strides, PyRows g,
-                       const Sizes& g_shape,
-                       const std::tuple<Sizes, Sizes, Sizes, Sizes, int64_t>& geometry,
-                       Address grads, Address norms) {
+ConvJob conv_job(const PyConv& conv, Address grads, Address norms) {
+  const auto& [x, shape, strides, g, g_shape, geometry] = conv;
   const auto& [kernel_size, stride, padding, dilation, groups] = geometry;
   const int missing = 5 - int(shape.size());
   if (missing < 0 || missing > 2) throw std::invalid_argument("a convolution has 1 to 3 axes");
@@ -153,7 +161,17 @@ void conv_sample_grads(Target target, PyData x, const Sizes& shape, const Sizes&
                            : ConvAxis{shape[2 + k], strides[2 + k], g_shape[2 + k], kernel_size[k],
                                       stride[k],    padding[k],     dilation[k]};
   }
-  FASTDP_RUN(conv_sample_grads, job, target);
+  return job;
+}
+
+void conv_sample_grads(Target target, const PyConv& conv, Address grads, Address norms) {
+  FASTDP_RUN(conv_sample_grads, conv_job(conv, grads, norms), target);
+}
+
+void conv_clipped_sum(Target target, const PyConv& conv, Address factors, Address sum,
+                      bool accumulate) {
+  const ConvSumJob job{conv_job(conv, 0, 0), floats(factors), floats(sum), accumulate};
+  run(job, target, cpu::kernels().conv_clipped_sum, nullptr);
 }
 
 const char* why_cuda_unusable(int device) {
@@ -169,12 +187,14 @@ PYBIND11_MODULE(_C, module) {
   module.def("limit_isa", cpu::limit_isa);
   module.def("why_cuda_unusable", why_cuda_unusable);
   module.def("linear_ghost_norms", linear_ghost_norms);
+  module.def("linear_clipped_sum", linear_clipped_sum);
   module.def("kept_norms", kept_norms);
   module.def("kept_clipped_sums", kept_clipped_sums);
   module.def("clip_factors", clip_factors);
   module.def("add_noise", add_noise);
   module.def("row_norm_backward", row_norm_backward);
   module.def("group_norm_backward", group_norm_backward);
+  module.def("conv_clipped_sum", conv_clipped_sum);
   module.def("conv_sample_grads", conv_sample_grads);
 }
 

@@ -123,7 +123,7 @@ class Clipper:
                 )
             self._refresh()
             if losses.requires_grad:
-                self._clip(Objective(losses, len(losses), self._loss_scale, self._slots))
+                self._clip(Objective(losses, losses.shape[0], self._loss_scale, self._slots))
             elif len(losses):
                 raise ValueError(
                     "losses do not require grad: they are detached, were computed under "
@@ -154,9 +154,9 @@ class Clipper:
 
     def _mark_outputs(self, model: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         if not torch.compiler.is_compiling() and torch.is_grad_enabled():
-            batches = (len(x) for x in outputs.tensors_in((args, kwargs)) if x.dim())
+            batches = (x.shape[0] for x in outputs.tensors_in(*args, *kwargs.values()) if x.dim())
             call = outputs.ForwardCall(next(batches, None), self._scalar_backward)
-            outputs.mark(output, frozenset([call]))
+            outputs.mark(outputs.tensors_in(output), frozenset([call]))
 
     def _scalar_backward(
         self, loss: Tensor, calls: frozenset[outputs.ForwardCall], options: dict[str, Any]
@@ -190,7 +190,7 @@ class Clipper:
             self._prover.prove(objective)
             if self._two_pass:
                 squares = passes.NormPass(objective).run()
-                factors, norms = self._factors([s[None] for s in squares.values()], objective)
+                factors, norms = self._factors(list(squares.values()), objective)
                 with self._sums.writing(self._slots):
                     passes.SumPass(objective, self._sums, factors, squares).run()
             else:
@@ -206,6 +206,8 @@ class Clipper:
         """Clip factors for the scaled gradients, and the unscaled norms."""
         root, scale = objective.root, self._loss_scale
         parts = parts or [root.new_zeros(1, objective.samples, dtype=wide(root.dtype))]
-        squares = torch.cat([part.to(root.device) for part in parts])
+        squares = torch.vstack(
+            [part if part.device == root.device else part.to(root.device) for part in parts]
+        )
         factors, norms = ops.clip_factors(squares, self._max_grad_norm * scale)
         return (factors, norms) if scale == 1 else (factors / scale, norms / scale)

@@ -19,6 +19,14 @@ struct GhostJob {
   float* norms;  // [B]
 };
 
+struct LinearSumJob {
+  Rows a, g;
+  int64_t B, T;
+  const float* factors;  // [B]
+  float* sum;            // [p, d]
+  bool accumulate;
+};
+
 // Contiguous per-sample gradients [B, size], and where their clipped sum goes, if one is wanted.
 struct Kept {
   Data grads;
@@ -100,6 +108,13 @@ struct ConvJob {
   FASTDP_INLINE int64_t taps() const {
     return axes[0].kernel_size * axes[1].kernel_size * axes[2].kernel_size;
   }
+};
+
+struct ConvSumJob {
+  ConvJob conv;          // Without `grads` and `norms`.
+  const float* factors;  // [B]
+  float* sum;            // [groups * p, channels * taps]
+  bool accumulate;
 };
 
 }  // namespace fastdp

@@ -8,66 +8,6 @@
 namespace fastdp::cpu {
 namespace {
 
-constexpr int kTileOutputs = 4;
-
-// One panel times the matching columns of G.
-struct PanelProduct {
-  const float *panel, *g;
-  int64_t g_output_stride, g_row_stride;
-  float* out;
-  int64_t d;
-  int rows, last_lanes;
-  bool accumulate;
-};
-
-// A register tile of kOutputs by kVectors, from output `o`. Returns the squares of what it stores.
-template <int kOutputs, int kVectors>
-FASTDP_INLINE Vec multiply_tile(const PanelProduct product, int64_t o) {
-  Vec sums[kOutputs][kVectors] = {};
-  const float *a = product.panel, *g = product.g + o * product.g_output_stride;
-  int rows = product.rows;
-  do {
-    FASTDP_UNROLL
-    for (int m = 0; m < kOutputs; ++m) {
-      const float scale = g[m * product.g_output_stride];
-      FASTDP_UNROLL
-      for (int v = 0; v < kVectors; ++v) sums[m][v] += scale * load(a + v * kLanes);
-    }
-    a += kPanelStride;
-    g += product.g_row_stride;
-  } while (--rows);
-  Vec squares = {};
-  FASTDP_UNROLL
-  for (int m = 0; m < kOutputs; ++m) {
-    Vec own = {};
-    FASTDP_UNROLL
-    for (int v = 0; v < kVectors; ++v) {
-      const int lanes = v + 1 < kVectors ? kLanes : product.last_lanes;
-      float* out = product.out + (o + m) * product.d + v * kLanes;
-      Vec value = first_lanes(sums[m][v], lanes);
-      if (product.accumulate) value += load(out, lanes);
-      store(out, value, lanes);
-      own += value * value;
-    }
-    squares += own;
-  }
-  return squares;
-}
-
-template <int kVectors>
-__attribute__((noinline)) double multiply_panel(const PanelProduct& product, int vectors,
-                                                int64_t outputs) {
-  if constexpr (kVectors > 1) {
-    if (vectors < kVectors) return multiply_panel<kVectors - 1>(product, vectors, outputs);
-  }
-  double squares = 0;
-  int64_t o = 0;
-  for (; o + kTileOutputs <= outputs; o += kTileOutputs)
-    squares += sum_lanes(multiply_tile<kTileOutputs, kVectors>(product, o));
-  for (; o < outputs; ++o) squares += sum_lanes(multiply_tile<1, kVectors>(product, o));
-  return squares;
-}
-
 // Outputs [first, first + outputs) of one group of sample i. Returns their squared norm.
 inline double block_gradient(const ConvJob& job, PatchPacker& packer, float* g_buffer, int64_t i,
                              int64_t group, int64_t first, int64_t outputs) {
@@ -83,23 +23,20 @@ inline double block_gradient(const ConvJob& job, PatchPacker& packer, float* g_b
   product.g_output_stride = in_place ? job.g.row_stride : T;
   product.g_row_stride = in_place ? job.g.stride : 1;
   product.d = d;
-  // Even cuts along both axes: a thin last piece would run far below the peak.
-  const int64_t vectors = ceil_div(d, kLanes), panels = ceil_div(vectors, kPanelVectors);
   const int64_t rows = ceil_div(T, ceil_div(T, kPanelRows));
   double total = 0;
-  for (int64_t panel = 0; panel < panels; ++panel) {
-    const int64_t begin = vectors * panel / panels * kLanes;
-    const int64_t end = lesser(d, vectors * (panel + 1) / panels * kLanes);
-    packer.select(x_at, begin, end);
-    product.out = job.grads + ((i * job.groups + group) * job.p + first) * d + begin;
-    product.last_lanes = (end - begin - 1) % kLanes + 1;
+  for (int64_t panel = 0; panel < panel_count(d); ++panel) {
+    const Columns columns = panel_columns(d, panel);
+    packer.select(x_at, columns.begin, columns.end);
+    product.out = job.grads + ((i * job.groups + group) * job.p + first) * d + columns.begin;
+    product.last_lanes = columns.last_lanes();
     double squares = 0;
     for (int64_t t = 0; t < T; t += rows) {
       product.rows = lesser(rows, T - t);
       product.panel = packer.pack(t, product.rows);
       product.g = g + t * product.g_row_stride;
       product.accumulate = t > 0;
-      squares = multiply_panel<kPanelVectors>(product, ceil_div(end - begin, kLanes), outputs);
+      squares = multiply_panel<kPanelVectors>(product, columns.vectors(), outputs);
     }
     total += squares;
   }

@@ -2,10 +2,12 @@
 // and use no standard templates, so the linker cannot mix up the copies.
 #include "cpu/api.h"
 #include "cpu/conv.h"
+#include "cpu/conv_sum.h"
 #include "cpu/ghost.h"
 #include "cpu/kept.h"
 #include "cpu/noise.h"
 #include "cpu/normalization.h"
+#include "cpu/small_sum.h"
 
 #define FASTDP_TABLE_NAMED(isa) const Kernels kernels_##isa = table(#isa)
 #define FASTDP_TABLE(isa) FASTDP_TABLE_NAMED(isa)
@@ -13,8 +15,17 @@
 namespace fastdp::cpu {
 
 static constexpr Kernels table(const char* isa) {
-  return {isa,       linear_ghost_norms, kept_norms,          kept_clipped_sums, clip_factors,
-          add_noise, row_norm_backward,  group_norm_backward, conv_sample_grads};
+  return {isa,
+          linear_ghost_norms,
+          kept_norms,
+          kept_clipped_sums,
+          clip_factors,
+          add_noise,
+          row_norm_backward,
+          group_norm_backward,
+          conv_sample_grads,
+          conv_clipped_sum,
+          linear_clipped_sum};
 }
 
 FASTDP_TABLE(FASTDP_ISA);

@@ -3,16 +3,11 @@
 
 #include "common/jobs.h"
 #include "cpu/convert.h"
+#include "cpu/panel.h"
 #include "cpu/threads.h"
 
 namespace fastdp::cpu {
 namespace {
-
-constexpr int kPanelRows = 64, kPanelVectors = kRegisters == 32 ? 6 : 3;
-constexpr int kPanelColumns = kPanelVectors * kLanes;
-// Taps that are neighbours in the image are copied as one run, which may overhang the panel's
-// columns on either side. The gap between rows takes both overhangs.
-constexpr int kLongestRun = 8, kPanelGap = 16, kPanelStride = kPanelColumns + kPanelGap;
 
 class PatchPacker {
  public:
@@ -67,9 +62,9 @@ class PatchPacker {
     }
   }
 
-  // The chosen columns of patches [t, t + rows), with rows kPanelStride apart.
-  const float* pack(int64_t t, int rows) {
-    copy_runs<kLongestRun>(t, rows);
+  // The chosen columns of patches [t, t + rows), from row `first` of the panel on.
+  const float* pack(int64_t t, int rows, int first = 0) {
+    copy_runs<kLongestRun>(t, rows, first);
     return panel_ + kPanelGap;
   }
 
@@ -91,14 +86,14 @@ class PatchPacker {
 
   // The run's length is a constant here, so each copy is one or two moves.
   template <int kRun>
-  void copy_runs(int64_t t, int rows) {
+  void copy_runs(int64_t t, int rows, int first) {
     if constexpr (kRun > 1) {
-      if (run_ < kRun) return copy_runs<kRun - 1>(t, rows);
+      if (run_ < kRun) return copy_runs<kRun - 1>(t, rows, first);
     }
     const int runs = runs_;
     for (int row = 0; row < rows; ++row) {
       const float* patch = source_ + positions_[t + row];
-      float* to = panel_ + (kPanelGap + row * kPanelStride - overhang_);
+      float* to = panel_ + (kPanelGap + (first + row) * kPanelStride - overhang_);
 #pragma GCC unroll 4
       for (int run = 0; run < runs; ++run)
         memcpy(to + run * kRun, patch + run_offsets_[run], kRun * sizeof(float));

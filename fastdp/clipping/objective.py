@@ -50,8 +50,9 @@ class Objective:
         leaves = self.survey.leaves
         site.receivers[self._channel] = receiver
         try:
-            grads = torch.autograd.grad(
-                self.root, leaves, seeds, retain_graph=not last, allow_unused=True
+            # What torch.autograd.grad ends in. Its checks would be 7% of a small model's step.
+            grads = torch.autograd.graph._engine_run_backward(
+                (self.root,), (seeds,), not last, False, tuple(leaves), True, accumulate_grad=False
             )
         finally:
             del site.receivers[self._channel]

@@ -5,7 +5,7 @@ the loss function pays for it, and the clipper sees the whole graph before any o
 """
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from torch import Tensor
 from fastdp.clipping.reductions import refusal
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(eq=False, slots=True)
 class ForwardCall:
     """`backward` takes the loss and all the calls behind it, and says whether it clipped."""
 
@@ -22,22 +22,29 @@ class ForwardCall:
     backward: Callable[[Tensor, frozenset["ForwardCall"], dict[str, Any]], bool]
 
 
-def tensors_in(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from tensors_in(item)
-    elif isinstance(value, Mapping):
-        yield from tensors_in(list(value.values()))
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        yield from tensors_in([getattr(value, f.name, None) for f in dataclasses.fields(value)])
+_ATOMS = frozenset({type(None), bool, int, float, str, torch.Size, torch.dtype, torch.device})
 
 
-def mark(value: Any, calls: frozenset[ForwardCall]) -> None:
+def tensors_in(*values: Any) -> list[Tensor]:
+    found = []
+    for value in values:
+        if type(value) in _ATOMS:
+            continue
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple):
+            found += tensors_in(*value)
+        elif isinstance(value, Mapping):
+            found += tensors_in(*value.values())
+        elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+            found += tensors_in(*(getattr(value, f.name, None) for f in dataclasses.fields(value)))
+    return found
+
+
+def mark(tensors: list[Tensor], calls: frozenset[ForwardCall]) -> None:
     """Changes the class of the tensors themselves: their graph and their containers stay."""
     with torch._C.DisableTorchFunctionSubclass():
-        for tensor in tensors_in(value):
+        for tensor in tensors:
             if type(tensor) in (Tensor, ModelOutput) and tensor.grad_fn is not None:
                 tensor.__class__ = ModelOutput
                 tensor.__dict__["_calls"] = calls
@@ -65,10 +72,11 @@ class ModelOutput(Tensor):
                     raise refusal("it is several tensors")
                 return None if _backward(loss, kwargs) else func(*args, **kwargs)
             result = func(*args, **kwargs)
-            changed = args[0] if func is Tensor.__setitem__ else result
-            if isinstance(changed, Tensor | tuple | list) and not isinstance(changed, torch.Size):
-                marked = [t for t in tensors_in((args, kwargs)) if isinstance(t, ModelOutput)]
-                mark(changed, frozenset().union(*(t.__dict__["_calls"] for t in marked)))
+            if changed := tensors_in(args[0] if func is Tensor.__setitem__ else result):
+                calls: frozenset[ForwardCall] = frozenset()
+                for source in tensors_in(*args, *kwargs.values()):
+                    calls = calls.union(source.__dict__.get("_calls", ()))
+                mark(changed, calls)
             return result
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]

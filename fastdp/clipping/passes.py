@@ -26,7 +26,7 @@ class Pass(ABC):
                 f"A DP layer used a parameter of shape {list(parameter.shape)} that it no longer "
                 "holds. Do not swap parameters between the forward and the backward pass."
             )
-        if len(output_grads) != self.objective.samples:
+        if output_grads.shape[0] != self.objective.samples:
             raise FastDPError(
                 f"The layer of parameter {slot.name!r} has an output of shape "
                 f"{list(output_grads.shape)} for {self.objective.samples} samples: its rows are "
@@ -61,7 +61,8 @@ class _RoutingPass(Pass):
 
     def _route(self, slot: Slot, records: list[Record]) -> Record:
         record = merge(records, slot.wanted_route)
-        slot.planned = record.route, record.bytes_per_sample
+        if self.objective.samples:
+            slot.planned = record.route, record.bytes_per_sample
         return record
 
     def _hold(self, slot: Slot, record: Record) -> None:
@@ -142,7 +143,7 @@ class SumPass(_RoutingPass):
 
 
 def squared_norms(records: dict[Slot, Record]) -> list[Tensor]:
-    """Parts `[N,B]` of the squared norms. Small parameters of one kind share one call."""
+    """Parts, `[B]` or `[N,B]`, of the squared norms. Small parameters of one kind share one call."""
     parts = []
     together: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
     for record in records.values():
@@ -150,5 +151,5 @@ def squared_norms(records: dict[Slot, Record]) -> list[Tensor]:
             (grads,) = record.tensors
             together.setdefault((grads.device, grads.dtype), []).append(grads)
         else:
-            parts.append(record.squared_norms()[None])
+            parts.append(record.squared_norms())
     return parts + [ops.kept_norms(group) for group in together.values()]

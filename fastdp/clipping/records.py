@@ -16,6 +16,10 @@ from fastdp.kernels.geometry import ConvGeometry
 from fastdp.kernels.numerics import wide
 
 
+def _bytes_per_sample(tensor: Tensor) -> int:
+    return tensor.nbytes // (tensor.shape[0] or 1)
+
+
 class Record(ABC):
     """Tensors whose first axis is the sample, and integers: all that can cross a compiled graph."""
 
@@ -27,7 +31,7 @@ class Record(ABC):
 
     @property
     def bytes_per_sample(self) -> int:
-        return sum(math.prod(t.shape[1:]) * t.element_size() for t in self.tensors)
+        return sum(map(_bytes_per_sample, self.tensors))
 
     def routed(self, wanted: str | None) -> "Record":
         """This record on the `wanted` route if it has one such, or else on the cheapest."""
@@ -54,7 +58,7 @@ class KeptRecord(Record):
 
     @property
     def bytes_per_sample(self) -> int:
-        return math.prod(self.tensors[0].shape[1:]) * self.tensors[0].element_size()
+        return _bytes_per_sample(self.tensors[0])
 
     def kept(self) -> "KeptRecord":
         return self

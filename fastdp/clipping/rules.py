@@ -31,6 +31,8 @@ class Rule(Protocol):
 
 def _as_rows(tensor: Tensor, feature_axes: int = 1) -> Tensor:
     """`[B, ..., *features]` as `[B,T,d]`."""
+    if tensor.dim() == 2 and feature_axes == 1:
+        return tensor.unsqueeze(1)
     shape = tensor.shape
     split = len(shape) - feature_axes
     return tensor.reshape(shape[0], math.prod(shape[1:split]), math.prod(shape[split:]))

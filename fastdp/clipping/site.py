@@ -133,7 +133,7 @@ class Site(torch.autograd.Function):
         ctx.save_for_backward(x, weight)
         output = rule.forward(x, weight, bias)
         # Autograd forbids in-place changes to a view that a custom function returns.
-        return output if torch.compiler.is_compiling() else output.detach()
+        return output if torch.compiler.is_compiling() or not output._is_view() else output.detach()
 
     @staticmethod
     def backward(ctx: Any, output_grads: Tensor) -> tuple[Tensor | None, ...]:
@@ -161,8 +161,8 @@ def is_site(weight: Tensor | None, bias: Tensor | None) -> bool:
         return False
     if torch._C._are_functorch_transforms_active() or torch.jit.is_tracing():
         return False
-    trainable = [t for t in (weight, bias) if t is not None and t.requires_grad]
-    return len(trainable) > 0 and all(isinstance(t, torch.nn.Parameter) for t in trainable)
+    trainable = [type(t) for t in (weight, bias) if t is not None and t.requires_grad]
+    return len(trainable) > 0 and trainable.count(torch.nn.Parameter) == len(trainable)
 
 
 def run_site(port: Port, rule: Rule, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -60,7 +60,7 @@ class GradientSums:
             # Writes through `.data` leave the version as it was, so the values are compared too.
             total = held.total.to(grad.device)
             return torch.where(total.to(grad.dtype) == grad, total, grad).to(wide(grad.dtype))
-        return grad.to(wide(grad.dtype))
+        return grad if grad.itemsize >= 4 else grad.float()
 
     def publish(self, slot: Slot, total: Tensor, *, final: bool = False) -> None:
         """Makes `total` the parameter's `.grad`. Unless `final`, more may be added to it."""
@@ -106,4 +106,7 @@ class GradientSums:
 
 def _suited(factors: Tensor, data: Tensor) -> Tensor:
     """A model may spread over devices, or mix float64 with other dtypes."""
-    return factors.to(data.device, wide(data.dtype))
+    device, dtype = data.device, wide(data.dtype)
+    return (
+        factors if (factors.device, factors.dtype) == (device, dtype) else factors.to(device, dtype)
+    )

@@ -77,7 +77,7 @@ def accumulator(name: str, out: Tensor, data: Tensor, expected: Sequence[int]) -
 
 
 def positive(name: str, value: float, *, or_zero: bool = False) -> float:
-    if isinstance(value, bool | str | bytes) or not hasattr(value, "__float__"):
+    if isinstance(value, bool) or not hasattr(value, "__float__"):
         raise TypeError(f"{name} must be a number, not {type(value).__name__}")
     if not math.isfinite(value) or value < 0 or (value == 0 and not or_zero):
         least = "zero or more" if or_zero else "above zero"

@@ -66,7 +66,7 @@ def add_noise_(
     key, tile = _key(seed), 0
     for group in alike.values():
         # A view where the elements have no gaps between them, and otherwise a copy.
-        flat = [tensor.contiguous().view(-1) for tensor in group]
+        flat = [tensor.contiguous().flatten() for tensor in group]
         launch_in_place("add_noise", flat[:1], (flat, std, divisor, key, step, tile), group)
         for tensor, noised in zip(group, flat, strict=True):
             if not tensor.is_contiguous():

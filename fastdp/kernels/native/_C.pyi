@@ -8,6 +8,8 @@ _Ints: TypeAlias = Sequence[int]
 _Target: TypeAlias = tuple[int, int, int]  # CUDA device or -1, stream, CPU threads
 _Data: TypeAlias = tuple[int, int]  # address, dtype
 _Rows: TypeAlias = tuple[int, int, _Ints, _Ints]  # address, dtype, three sizes, three strides
+# The input with its shape and strides, the output gradients [B,P,T] and their shape before that.
+_Conv: TypeAlias = tuple[_Data, _Ints, _Ints, _Rows, _Ints, ConvGeometry]
 
 INTERFACE_DIGEST: str
 SOURCE_DIGEST: str
@@ -17,6 +19,9 @@ def isa() -> str: ...
 def limit_isa(name: str, /) -> None: ...
 def why_cuda_unusable(device: int, /) -> str | None: ...
 def linear_ghost_norms(target: _Target, a: _Rows, g: _Rows, norms: int, /) -> None: ...
+def linear_clipped_sum(
+    target: _Target, a: _Rows, g: _Rows, factors: int, total: int, accumulate: bool, /
+) -> None: ...
 def kept_norms(
     target: _Target, grads: _Ints, dtype: int, sizes: _Ints, samples: int, norms: int, /
 ) -> None: ...
@@ -80,15 +85,7 @@ def group_norm_backward(
     bias_grads: int,
     /,
 ) -> None: ...
-def conv_sample_grads(
-    target: _Target,
-    x: _Data,
-    shape: _Ints,
-    strides: _Ints,
-    g: _Rows,
-    g_shape: _Ints,
-    geometry: ConvGeometry,
-    grads: int,
-    norms: int,
-    /,
+def conv_sample_grads(target: _Target, conv: _Conv, grads: int, norms: int, /) -> None: ...
+def conv_clipped_sum(
+    target: _Target, conv: _Conv, factors: int, total: int, accumulate: bool, /
 ) -> None: ...

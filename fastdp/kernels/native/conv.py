@@ -1,7 +1,9 @@
-"""Per-sample gradients of convolutions: all of them on a CPU, depthwise ones on a GPU."""
+"""Convolutions: per-sample gradients (on a GPU, depthwise only), and clipped sums on a CPU."""
 
 import math
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from fastdp.kernels.geometry import ConvGeometry
@@ -11,6 +13,9 @@ from fastdp.kernels.native.extension import compiled
 
 # With more outputs to a channel, a GEMM makes better use of the input.
 MAX_CUDA_MULTIPLIER = 4
+# The sum beats oneDNN while the batch's rows are few enough for G to stay in the cache, and each
+# thread has enough columns of patches.
+MAX_SUM_ROWS, MIN_SUM_COLUMNS = 2048, 192
 
 
 def is_depthwise(x: Tensor, g: Tensor, geometry: ConvGeometry) -> bool:
@@ -27,19 +32,33 @@ def accepts_conv(x: Tensor, g: Tensor, geometry: ConvGeometry) -> bool:
     return is_depthwise(x, g, geometry) and pixels < 2**30
 
 
+def _operands(x: Tensor, g: Tensor, flat: Tensor, geometry: ConvGeometry) -> Any:
+    """`flat` is `g` as `[B,P,T]`. It may be a copy, which the caller keeps alive."""
+    return data(x), x.shape, x.stride(), rows(flat), g.shape, geometry
+
+
 def conv_sample_grads(x: Tensor, g: Tensor, geometry: ConvGeometry) -> tuple[Tensor, Tensor]:
-    shape, g_shape, flat = x.shape, g.shape, g.flatten(2)
-    grads = new_floats(x, shape[0], *geometry.weight_shape(shape[1], g_shape[1]))
-    norms = new_floats(x, shape[0])
-    compiled.conv_sample_grads(
-        arguments.target(x),
-        data(x),
-        shape,
-        x.stride(),
-        rows(flat),
-        g_shape,
-        geometry,
-        grads.data_ptr(),
-        norms.data_ptr(),
-    )
+    samples, flat = x.shape[0], g.flatten(2)
+    grads = new_floats(x, samples, *geometry.weight_shape(x.shape[1], g.shape[1]))
+    norms, operands = new_floats(x, samples), _operands(x, g, flat, geometry)
+    compiled.conv_sample_grads(arguments.target(x), operands, grads.data_ptr(), norms.data_ptr())
     return grads, norms
+
+
+def accepts_sum(
+    x: Tensor, g: Tensor, geometry: ConvGeometry, factors: Tensor, out: Tensor | None
+) -> bool:
+    columns_each = x.shape[1] * geometry.taps // torch.get_num_threads()
+    suits = g.numel() // g.shape[1] <= MAX_SUM_ROWS and columns_each >= MIN_SUM_COLUMNS
+    plain = x.is_cpu and x.dtype in DTYPES and (out is None or out.is_contiguous())
+    return plain and suits and geometry.taps > 1 and not is_depthwise(x, g, geometry)
+
+
+def conv_clipped_sum(
+    x: Tensor, g: Tensor, geometry: ConvGeometry, factors: Tensor, out: Tensor | None
+) -> Tensor:
+    total = new_floats(x, *geometry.weight_shape(x.shape[1], g.shape[1])) if out is None else out
+    flat, factors = g.flatten(2), factors.contiguous()
+    operands, addresses = _operands(x, g, flat, geometry), (factors.data_ptr(), total.data_ptr())
+    compiled.conv_clipped_sum(arguments.target(x), operands, *addresses, out is not None)
+    return total

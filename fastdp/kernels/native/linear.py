@@ -1,4 +1,4 @@
-"""The ghost norm of short sequences."""
+"""The ghost norm of short sequences, and the clipped sum of small layers on a CPU."""
 
 from torch import Tensor
 
@@ -8,6 +8,8 @@ from fastdp.kernels.native.extension import compiled
 
 # Longer sequences belong to a GEMM. On a GPU the whole Gram also has to fit a thread's registers.
 MAX_CPU_ROWS, MAX_CUDA_ROWS = 16, 8
+# Multiply-adds. Beyond this a threaded BLAS repays the PyTorch calls around it.
+MAX_SUM_WORK = 1 << 22
 
 
 def accepts_ghost(a: Tensor, g: Tensor) -> bool:
@@ -19,3 +21,17 @@ def linear_ghost_norms(a: Tensor, g: Tensor) -> Tensor:
     norms = new_floats(a, a.shape[0])
     compiled.linear_ghost_norms(arguments.target(a), rows(a), rows(g), norms.data_ptr())
     return norms
+
+
+def accepts_sum(a: Tensor, g: Tensor, factors: Tensor, out: Tensor | None) -> bool:
+    small = a.is_cpu and a.numel() * g.shape[2] <= MAX_SUM_WORK
+    return small and a.dtype in DTYPES and (out is None or out.is_contiguous())
+
+
+def linear_clipped_sum(a: Tensor, g: Tensor, factors: Tensor, out: Tensor | None) -> Tensor:
+    total = new_floats(a, g.shape[2], a.shape[2]) if out is None else out
+    factors = factors.contiguous()
+    compiled.linear_clipped_sum(
+        arguments.target(a), rows(a), rows(g), factors.data_ptr(), total.data_ptr(), out is not None
+    )
+    return total

@@ -21,8 +21,13 @@ def true_grads(x, g, geometry):
 def check(native, x, g, geometry):
     grads, norms = native.conv_sample_grads(x, g, geometry)
     assert grads.is_contiguous()
-    native.check(grads, true_grads(x, g, geometry), true_grads(x.abs(), g.abs(), geometry))
+    truth, scale = true_grads(x, g, geometry), true_grads(x.abs(), g.abs(), geometry)
+    native.check(grads, truth, scale)
     native.check(norms, grads.double().square().flatten(1).sum(1))
+    factors = native.randn(len(x)).abs()
+    if native.accepts("conv_clipped_sum", x, g, geometry, factors, None):
+        truth, scale = (torch.tensordot(factors.double(), each, 1) for each in (truth, scale))
+        native.check(native.conv_clipped_sum(x, g, geometry, factors, None), truth, scale)
 
 
 def channels_last(tensor):
@@ -61,6 +66,15 @@ def test_random_convolutions(native_cpu, dtype):
     choose = random.Random(str(dtype))
     for _ in range(40):
         channels, p = choose.choice([1, 2, 3, 7, 20]), choose.choice([1, 3, 5, 8, 37])
+        check_random(native_cpu, dtype, choose, groups=choose.randint(1, 3), channels=channels, p=p)
+
+
+def test_random_convolutions_with_every_sum_accepted(native_cpu, dtype, monkeypatch):
+    """The limits are about speed: the kernel must be right on either side of them."""
+    monkeypatch.setattr("fastdp.kernels.native.conv.MIN_SUM_COLUMNS", 0)
+    choose = random.Random(f"sum {dtype}")
+    for _ in range(25):
+        channels, p = choose.choice([2, 7, 20]), choose.choice([1, 5, 37])
         check_random(native_cpu, dtype, choose, groups=choose.randint(1, 3), channels=channels, p=p)
 
 
@@ -145,3 +159,21 @@ def test_a_gpu_takes_only_depthwise_convolutions(native):
         assert native.accepts("conv_sample_grads", *case) != native.is_gpu
     case = make(native, (5,), (3,), groups=2, dtype=torch.float64)
     assert not native.accepts("conv_sample_grads", *case)
+
+
+@pytest.mark.parametrize("dropped", [[], [0, 7, 22], range(23)])
+def test_a_sum_over_panels_that_span_samples(native_cpu, dtype, dropped):
+    native, dropped = native_cpu, list(dropped)
+    settings = {"groups": 2, "channels": 40, "p": 37, "samples": 23, "padding": (1, 1)}
+    x, g, geometry = make(native, (3, 3), (3, 3), dtype=dtype, **settings)
+    factors, start = native.randn(23).abs(), native.randn(74, 40, 3, 3)
+    factors[dropped] = 0
+    truth, scale = (
+        torch.tensordot(factors.double(), true_grads(*pair, geometry), 1)
+        for pair in ((x, g), (x.abs(), g.abs()))
+    )
+    x[dropped], g[dropped] = torch.nan, torch.inf
+    native.check(native.conv_clipped_sum(x, g, geometry, factors, None), truth, scale)
+    total = native.conv_clipped_sum(x, g, geometry, native.with_gaps(factors), start.clone())
+    native.check(total, truth + start, scale + start.abs())
+    native.check_repeats(lambda: native.conv_clipped_sum(x, g, geometry, factors, None))

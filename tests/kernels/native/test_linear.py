@@ -93,3 +93,19 @@ def test_leaves_long_sequences_and_float64(native):
     long = native.randn(2, 9 if native.is_gpu else 17, 4)
     assert not native.accepts("linear_ghost_norms", long, long)
     assert not native.accepts("linear_ghost_norms", long[:, :2].double(), long[:, :2].double())
+
+
+@pytest.mark.parametrize("shape", [(2, 1, 1, 1), (70, 1, 20, 50), (9, 23, 97, 7), (3, 2, 200, 33)])
+def test_a_small_clipped_sum(native_cpu, dtype, shape):
+    native, (samples, rows, d, p) = native_cpu, shape
+    a, g = (native.randn(samples, rows, width, dtype=dtype) for width in (d, p))
+    factors, start = native.randn(samples).abs(), native.randn(p, d)
+    weight = torch.zeros(p, d, dtype=torch.float64, requires_grad=True)
+    for i in range(1, samples):
+        F.linear(a[i].double(), weight).backward(g[i].double() * factors[i])
+    scale = torch.einsum("b,btp,btd->pd", factors.double(), g.double().abs(), a.double().abs())
+    a[0], g[0], factors[0] = torch.nan, torch.inf, 0
+    native.check(native.linear_clipped_sum(a, g, factors, None), weight.grad, scale)
+    spread = map(native.with_gaps, (a, g, factors))
+    total = native.linear_clipped_sum(*spread, start.clone())
+    native.check(total, weight.grad + start, scale + start.abs())
