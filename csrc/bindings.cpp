@@ -168,6 +168,12 @@ void conv_sample_grads(Target target, const PyConv& conv, Address grads, Address
   FASTDP_RUN(conv_sample_grads, conv_job(conv, grads, norms), target);
 }
 
+void conv_ghost_norms(Target target, const PyConv& conv, Address norms) {
+  const ConvJob job = conv_job(conv, 0, norms);
+  if (job.g.width > kMaxGhostPatches) throw std::invalid_argument("too many patches for ghost");
+  run(job, target, cpu::kernels().conv_ghost_norms, nullptr);
+}
+
 void conv_clipped_sum(Target target, const PyConv& conv, Address factors, Address sum,
                       bool accumulate) {
   const ConvSumJob job{conv_job(conv, 0, 0), floats(factors), floats(sum), accumulate};
@@ -194,6 +200,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("add_noise", add_noise);
   module.def("row_norm_backward", row_norm_backward);
   module.def("group_norm_backward", group_norm_backward);
+  module.def("conv_ghost_norms", conv_ghost_norms);
   module.def("conv_clipped_sum", conv_clipped_sum);
   module.def("conv_sample_grads", conv_sample_grads);
 }

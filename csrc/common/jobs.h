@@ -5,7 +5,7 @@
 
 namespace fastdp {
 
-constexpr int kMaxGhostRows = 16;
+constexpr int kMaxGhostRows = 16, kMaxGhostPatches = 64;
 
 // [B, rows, width] with any strides.
 struct Rows {

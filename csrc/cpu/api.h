@@ -15,6 +15,7 @@ struct Kernels {
   void (*row_norm_backward)(const RowNormJob&, int threads);
   void (*group_norm_backward)(const GroupNormJob&, int threads);
   void (*conv_sample_grads)(const ConvJob&, int threads);
+  void (*conv_ghost_norms)(const ConvJob&, int threads);
   void (*conv_clipped_sum)(const ConvSumJob&, int threads);
   void (*linear_clipped_sum)(const LinearSumJob&, int threads);
 };

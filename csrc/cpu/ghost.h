@@ -8,14 +8,15 @@
 namespace fastdp::cpu {
 namespace {
 
-// Sample i's packed Gram, a run of columns at a time so that the rows come from memory once.
-inline void gram(const Rows& rows, int64_t i, int T, float* buffer, double* entries) {
+// The packed Gram of the T rows from element `first` on, a run of columns at a time so that they
+// come from memory once.
+inline void gram(const Rows& rows, int64_t first, int T, float* buffer, double* entries) {
   for (int k = 0; k < triangle_index(T, 0); ++k) entries[k] = 0;
   for (int64_t column = 0; column < rows.width; column += kGramRun) {
     const int64_t n = lesser(kGramRun, rows.width - column);
-    const float* run[kMaxGhostRows];
+    const float* run[kMaxGhostPatches];
     for (int t = 0; t < T; ++t) {
-      const int64_t at = i * rows.sample_stride + t * rows.row_stride + column * rows.stride;
+      const int64_t at = first + t * rows.row_stride + column * rows.stride;
       run[t] = widened(rows.data, at, n, buffer + t * kGramRun, rows.stride);
       double* row = entries + triangle_index(t, 0);
       int s = 0;
@@ -41,8 +42,8 @@ void linear_ghost_norms(const GhostJob& job, int threads) {
     double a_gram[kEntries], g_gram[kEntries];
     const Scratch<float> buffer(job.T * kGramRun);
     for (int64_t i = begin; i < end; ++i) {
-      gram(job.a, i, job.T, buffer, a_gram);
-      gram(job.g, i, job.T, buffer, g_gram);
+      gram(job.a, i * job.a.sample_stride, job.T, buffer, a_gram);
+      gram(job.g, i * job.g.sample_stride, job.T, buffer, g_gram);
       job.norms[i] = ghost_norm(a_gram, g_gram, job.T, d, p);
     }
   });

@@ -2,6 +2,7 @@
 // and use no standard templates, so the linker cannot mix up the copies.
 #include "cpu/api.h"
 #include "cpu/conv.h"
+#include "cpu/conv_ghost.h"
 #include "cpu/conv_sum.h"
 #include "cpu/ghost.h"
 #include "cpu/kept.h"
@@ -24,6 +25,7 @@ static constexpr Kernels table(const char* isa) {
           row_norm_backward,
           group_norm_backward,
           conv_sample_grads,
+          conv_ghost_norms,
           conv_clipped_sum,
           linear_clipped_sum};
 }

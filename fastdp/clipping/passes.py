@@ -143,7 +143,7 @@ class SumPass(_RoutingPass):
 
 
 def squared_norms(records: dict[Slot, Record]) -> list[Tensor]:
-    """Parts, `[B]` or `[N,B]`, of the squared norms. Small parameters of one kind share one call."""
+    """Parts, `[B]` or `[N,B]`, of the squared norms. Small parameters share a call."""
     parts = []
     together: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
     for record in records.values():

@@ -34,6 +34,4 @@ class ConvGeometry(NamedTuple):
         padded = math.prod(n + 2 * pad for n, pad in zip(size, self.padding, strict=True))
         # Shifting and adding is bound by memory: an entry costs about 16 GEMM multiply-adds.
         shifts = 16 * self.groups * (padded**2 + rows * padded * sum(self.kernel_size) // 2)
-        # Unfolding copies short runs, at about 64 multiply-adds an element.
-        copies = 64 * rows * channels * self.taps if self.taps > 1 else 0
-        return rows**2 * channels * self.taps + copies, math.prod(size) ** 2 * channels + shifts
+        return rows**2 * channels * self.taps, math.prod(size) ** 2 * channels + shifts

@@ -12,6 +12,7 @@ __all__ = ["KERNELS", "describe", "why_missing"]
 KERNELS: dict[str, Kernel] = {
     "linear_ghost_norms": Kernel(linear.linear_ghost_norms, linear.accepts_ghost),
     "linear_clipped_sum": Kernel(linear.linear_clipped_sum, linear.accepts_sum),
+    "conv_ghost_norms": Kernel(conv.conv_ghost_norms, conv.accepts_ghost),
     "conv_sample_grads": Kernel(conv.conv_sample_grads, conv.accepts_conv),
     "conv_clipped_sum": Kernel(conv.conv_clipped_sum, conv.accepts_sum),
     "kept_norms": Kernel(kept.kept_norms, kept.accepts_norms),

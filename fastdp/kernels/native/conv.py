@@ -1,4 +1,4 @@
-"""Convolutions: per-sample gradients (on a GPU, depthwise only), and clipped sums on a CPU."""
+"""Convolutions: per-sample gradients (on a GPU, depthwise only), and ghost on a CPU."""
 
 import math
 from typing import Any
@@ -13,6 +13,7 @@ from fastdp.kernels.native.extension import compiled
 
 # With more outputs to a channel, a GEMM makes better use of the input.
 MAX_CUDA_MULTIPLIER = 4
+MAX_GHOST_PATCHES = 64
 # The sum beats oneDNN while the batch's rows are few enough for G to stay in the cache, and each
 # thread has enough columns of patches.
 MAX_SUM_ROWS, MIN_SUM_COLUMNS = 2048, 192
@@ -43,6 +44,21 @@ def conv_sample_grads(x: Tensor, g: Tensor, geometry: ConvGeometry) -> tuple[Ten
     norms, operands = new_floats(x, samples), _operands(x, g, flat, geometry)
     compiled.conv_sample_grads(arguments.target(x), operands, grads.data_ptr(), norms.data_ptr())
     return grads, norms
+
+
+def accepts_ghost(x: Tensor, g: Tensor, geometry: ConvGeometry) -> bool:
+    if not x.is_cpu or x.dtype not in DTYPES or math.prod(g.shape[2:]) > MAX_GHOST_PATCHES:
+        return False
+    by_unfolding, by_pixels = geometry.patch_gram_costs(x.shape)
+    return by_unfolding <= by_pixels
+
+
+def conv_ghost_norms(x: Tensor, g: Tensor, geometry: ConvGeometry) -> Tensor:
+    norms, flat = new_floats(x, x.shape[0]), g.flatten(2)
+    compiled.conv_ghost_norms(
+        arguments.target(x), _operands(x, g, flat, geometry), norms.data_ptr()
+    )
+    return norms
 
 
 def accepts_sum(

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from fastdp.kernels import numerics
 from fastdp.kernels.geometry import ConvGeometry
 
 
@@ -24,6 +25,13 @@ def check(native, x, g, geometry):
     truth, scale = true_grads(x, g, geometry), true_grads(x.abs(), g.abs(), geometry)
     native.check(grads, truth, scale)
     native.check(norms, grads.double().square().flatten(1).sum(1))
+    if native.accepts("conv_ghost_norms", x, g, geometry):
+        # The margin may raise it, most where rows cancel; only rounding may lower it.
+        squares, sizes = (each.square().flatten(1).sum(1) for each in (truth, scale))
+        found = native.conv_ghost_norms(x, g, geometry).double()
+        assert (found >= squares - 2.0**-21 * sizes).all()
+        floor = numerics.total_floor(torch.float32)  # All that is left if only padding is seen.
+        assert (found <= squares + 1e-4 * sizes + floor).all()
     factors = native.randn(len(x)).abs()
     if native.accepts("conv_clipped_sum", x, g, geometry, factors, None):
         truth, scale = (torch.tensordot(factors.double(), each, 1) for each in (truth, scale))
