@@ -48,12 +48,9 @@ void conv_clipped_sum(const ConvSumJob& job, int threads) {
   parallel_for(outputs, outputs * count * T, threads, [&](int64_t begin, int64_t end) {
     for (int64_t o = begin; o < end; ++o) {
       for (int64_t k = 0; k < count; ++k) {
-        float* scaled = g + (o * count + k) * T;
-        const float factor = job.factors[live[k]];
         const int64_t at = live[k] * conv.g.sample_stride + o * conv.g.row_stride;
-        widen_into(scaled, conv.g.data, at, T, conv.g.stride);
-        for_vectors(0, T,
-                    [&](int64_t t, int n) { store(scaled + t, load(scaled + t, n) * factor, n); });
+        scale_into(g + (o * count + k) * T, conv.g.data, at, T, conv.g.stride,
+                   job.factors[live[k]]);
       }
     }
   });

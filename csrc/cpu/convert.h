@@ -28,6 +28,14 @@ inline void widen_into(float* to, Data from, int64_t at, int64_t n, int64_t stri
   for (; i < n; ++i) to[i] = from.get(at + i * stride);
 }
 
+inline void scale_into(float* to, Data from, int64_t at, int64_t n, int64_t stride, float factor) {
+  const bool plain = from.dtype == DType::kFloat32 && stride == 1;
+  if (!plain) widen_into(to, from, at, n, stride);
+  const float* source = plain ? from.floats() + at : to;
+  for_vectors(
+      0, n, [&](int64_t j, int lanes) { store(to + j, load(source + j, lanes) * factor, lanes); });
+}
+
 // `n` elements as contiguous fp32: in place if they are that already, or else in `buffer`.
 FASTDP_INLINE float* widened(Data from, int64_t at, int64_t n, float* buffer, int64_t stride = 1) {
   if (from.dtype == DType::kFloat32 && stride == 1) return from.floats() + at;

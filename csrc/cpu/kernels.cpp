@@ -6,9 +6,9 @@
 #include "cpu/conv_sum.h"
 #include "cpu/ghost.h"
 #include "cpu/kept.h"
+#include "cpu/linear_sum.h"
 #include "cpu/noise.h"
 #include "cpu/normalization.h"
-#include "cpu/small_sum.h"
 
 #define FASTDP_TABLE_NAMED(isa) const Kernels kernels_##isa = table(#isa)
 #define FASTDP_TABLE(isa) FASTDP_TABLE_NAMED(isa)

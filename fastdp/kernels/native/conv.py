@@ -3,20 +3,16 @@
 import math
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from fastdp.kernels.geometry import ConvGeometry
-from fastdp.kernels.native import arguments
+from fastdp.kernels.native import arguments, panels
 from fastdp.kernels.native.arguments import DTYPES, data, new_floats, rows
 from fastdp.kernels.native.extension import compiled
 
 # With more outputs to a channel, a GEMM makes better use of the input.
 MAX_CUDA_MULTIPLIER = 4
 MAX_GHOST_PATCHES = 64
-# The sum beats oneDNN while the batch's rows are few enough for G to stay in the cache, and each
-# thread has enough columns of patches.
-MAX_SUM_ROWS, MIN_SUM_COLUMNS = 2048, 192
 
 
 def is_depthwise(x: Tensor, g: Tensor, geometry: ConvGeometry) -> bool:
@@ -64,10 +60,7 @@ def conv_ghost_norms(x: Tensor, g: Tensor, geometry: ConvGeometry) -> Tensor:
 def accepts_sum(
     x: Tensor, g: Tensor, geometry: ConvGeometry, factors: Tensor, out: Tensor | None
 ) -> bool:
-    columns_each = x.shape[1] * geometry.taps // torch.get_num_threads()
-    suits = g.numel() // g.shape[1] <= MAX_SUM_ROWS and columns_each >= MIN_SUM_COLUMNS
-    plain = x.is_cpu and x.dtype in DTYPES and (out is None or out.is_contiguous())
-    return plain and suits and geometry.taps > 1 and not is_depthwise(x, g, geometry)
+    return panels.suit(g, x.shape[1] * geometry.taps, out) and not is_depthwise(x, g, geometry)
 
 
 def conv_clipped_sum(

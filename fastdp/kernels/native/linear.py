@@ -1,15 +1,13 @@
-"""The ghost norm of short sequences, and the clipped sum of small layers on a CPU."""
+"""The ghost norm of short sequences, and the clipped sum on a CPU."""
 
 from torch import Tensor
 
-from fastdp.kernels.native import arguments
+from fastdp.kernels.native import arguments, panels
 from fastdp.kernels.native.arguments import DTYPES, new_floats, rows
 from fastdp.kernels.native.extension import compiled
 
 # Longer sequences belong to a GEMM. On a GPU the whole Gram also has to fit a thread's registers.
 MAX_CPU_ROWS, MAX_CUDA_ROWS = 16, 8
-# Multiply-adds. Beyond this a threaded BLAS repays the PyTorch calls around it.
-MAX_SUM_WORK = 1 << 22
 
 
 def accepts_ghost(a: Tensor, g: Tensor) -> bool:
@@ -24,8 +22,7 @@ def linear_ghost_norms(a: Tensor, g: Tensor) -> Tensor:
 
 
 def accepts_sum(a: Tensor, g: Tensor, factors: Tensor, out: Tensor | None) -> bool:
-    small = a.is_cpu and a.numel() * g.shape[2] <= MAX_SUM_WORK
-    return small and a.dtype in DTYPES and (out is None or out.is_contiguous())
+    return panels.suit(g, a.shape[2], out)
 
 
 def linear_clipped_sum(a: Tensor, g: Tensor, factors: Tensor, out: Tensor | None) -> Tensor:

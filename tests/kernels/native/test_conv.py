@@ -77,15 +77,6 @@ def test_random_convolutions(native_cpu, dtype):
         check_random(native_cpu, dtype, choose, groups=choose.randint(1, 3), channels=channels, p=p)
 
 
-def test_random_convolutions_with_every_sum_accepted(native_cpu, dtype, monkeypatch):
-    """The limits are about speed: the kernel must be right on either side of them."""
-    monkeypatch.setattr("fastdp.kernels.native.conv.MIN_SUM_COLUMNS", 0)
-    choose = random.Random(f"sum {dtype}")
-    for _ in range(25):
-        channels, p = choose.choice([2, 7, 20]), choose.choice([1, 5, 37])
-        check_random(native_cpu, dtype, choose, groups=choose.randint(1, 3), channels=channels, p=p)
-
-
 def test_random_depthwise_convolutions(native, dtype):
     choose = random.Random(str(dtype))
     for _ in range(25):

@@ -95,8 +95,10 @@ def test_leaves_long_sequences_and_float64(native):
     assert not native.accepts("linear_ghost_norms", long[:, :2].double(), long[:, :2].double())
 
 
-@pytest.mark.parametrize("shape", [(2, 1, 1, 1), (70, 1, 20, 50), (9, 23, 97, 7), (3, 2, 200, 33)])
-def test_a_small_clipped_sum(native_cpu, dtype, shape):
+@pytest.mark.parametrize(
+    "shape", [(2, 1, 1, 1), (70, 1, 20, 50), (9, 23, 97, 7), (3, 2, 200, 33), (40, 3, 400, 130)]
+)
+def test_the_clipped_sum(native_cpu, dtype, shape):
     native, (samples, rows, d, p) = native_cpu, shape
     a, g = (native.randn(samples, rows, width, dtype=dtype) for width in (d, p))
     factors, start = native.randn(samples).abs(), native.randn(p, d)
@@ -109,3 +111,5 @@ def test_a_small_clipped_sum(native_cpu, dtype, shape):
     spread = map(native.with_gaps, (a, g, factors))
     total = native.linear_clipped_sum(*spread, start.clone())
     native.check(total, weight.grad + start, scale + start.abs())
+    native.check_repeats(lambda: native.linear_clipped_sum(a, g, factors, None))
+    assert not native.linear_clipped_sum(a, g, 0 * factors, None).any()
