@@ -14,5 +14,6 @@ def device():
 
 
 @pytest.fixture(autouse=True)
-def _seeded():
+def _seeded_and_in_full_precision():
+    torch.backends.cudnn.allow_tf32 = False  # On by default, unlike TF32 for matrix products.
     torch.manual_seed(0)

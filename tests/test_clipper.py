@@ -33,8 +33,7 @@ def test_every_layer_on_every_backend(backend, routes, schedule, device, monkeyp
     monkeypatch.setenv("FASTDP_BACKEND", backend)
     backends.last_used.clear()
     ids = torch.randint(11, (2 if backend == "triton" else 6, 6), device=device)
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        assert_matches_loop(every_layer().to(device), [ids], routes=routes, schedule=schedule)
+    assert_matches_loop(every_layer().to(device), [ids], routes=routes, schedule=schedule)
     pinned = backends.package(backend).KERNELS.keys() & backends.last_used.keys()
     ran = {name for name in pinned if backends.last_used[name] == backend}
     assert "kept_clipped_sums" in ran

@@ -17,8 +17,7 @@ def backend(request, device, monkeypatch):
     if reason := backends.package(request.param).why_missing(device):
         pytest.skip(reason)
     monkeypatch.setenv("FASTDP_BACKEND", request.param)
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        yield request.param
+    return request.param
 
 
 def stepper(model, noise_multiplier, **options):

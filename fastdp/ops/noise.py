@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from fastdp.errors import FastDPError
 from fastdp.kernels.reference.noise import first_tiles
 from fastdp.ops import checks
 from fastdp.ops.library import launch_in_place, operator
@@ -56,6 +57,11 @@ def add_noise_(
     checks.positive("divisor", divisor)
     if step < 0:
         raise ValueError(f"step must be zero or more, not {step}")
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        raise FastDPError(
+            "Noise cannot be captured in a CUDA graph: every replay would add the same noise. "
+            "Call optimizer.step() outside the graph."
+        )
     alike: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
     for tensor in tensors:
         checks.dense("each of tensors", tensor, tensor)

@@ -119,8 +119,7 @@ def test_a_non_finite_sample_adds_nothing(poison, schedule, routes, backend, dev
     x[2, 1, 3], others = poison, [0, 1, 3, 4]
     truth = loop(model, [x[others], ids[others]])
     clipper = fastdp.Clipper(model, truth.middle_bound, routes=routes, schedule=schedule)
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        clipper.backward(wavy_losses(model, x, ids))
+    clipper.backward(wavy_losses(model, x, ids))
     assert_sums(model, truth, truth.middle_bound)
     assert clipper.norms.isfinite().tolist() == [True, True, False, True, True]
 

@@ -133,8 +133,7 @@ def test_compiled_as_one_graph(backend, schedule, device, compiler):
     for samples in (4, 4, 5, 16):
         ids = torch.randint(11, (samples, 6), device=device)
         model.zero_grad()
-        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            clipper.backward(wavy_losses(compiled, ids))
+        clipper.backward(wavy_losses(compiled, ids))
         assert_sums(model, loop(model, [ids]), 20.0)
 
 

@@ -148,8 +148,7 @@ def test_rms_norm_keeps_torchs_default_eps(dtype):
 def test_wide_convolutions(settings, route, device):
     """With this many channels the ghost norm comes from the pixel Gram."""
     model = nn.Conv2d(64, 64, **settings).to(device, memory_format=torch.channels_last)
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        assert_matches_loop(model, [torch.randn(3, 64, 5, 6, device=device)], routes=route)
+    assert_matches_loop(model, [torch.randn(3, 64, 5, 6, device=device)], routes=route)
     assert model.weight.grad.stride() == model.weight.stride()
 
 

@@ -6,7 +6,7 @@ import torch
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms
 from scipy import stats
 
-from fastdp import ops
+from fastdp import FastDPError, ops
 
 
 @pytest.fixture(params=["auto", "torch"], autouse=True)
@@ -71,3 +71,10 @@ def test_the_key_comes_from_the_operating_system(monkeypatch):
     assert not (noise(64) == first).any()
     monkeypatch.setattr("os.urandom", lambda size: hashlib.sha256(b"fastdp noise 9").digest())
     assert torch.equal(noise(64), noise(64, seed=9))
+
+
+def test_noise_is_refused_while_a_cuda_graph_is_captured(monkeypatch):
+    monkeypatch.setattr("torch.cuda.is_initialized", lambda: True)
+    monkeypatch.setattr("torch.cuda.is_current_stream_capturing", lambda: True)
+    with pytest.raises(FastDPError, match="CUDA graph"):
+        noise(4)

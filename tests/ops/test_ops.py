@@ -54,8 +54,6 @@ def assert_sums(clipped_sum, accumulate, truth, g, dtype):
 @pytest.fixture(params=["auto", "torch"])
 def backend(request, monkeypatch):
     monkeypatch.setenv("FASTDP_BACKEND", request.param)
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        yield
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
