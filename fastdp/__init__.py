@@ -1,10 +1,20 @@
 """Fused per-sample gradient clipping for differentially private training."""
 
-from fastdp import nn, ops
+from fastdp import losses, nn, ops
 from fastdp.clipper import Clipper
 from fastdp.errors import FastDPError
 from fastdp.nn.convert import convert
+from fastdp.nn.validator import ModuleValidator
 from fastdp.privacy.optimizer import DPOptimizer
 
 __version__ = "0.1.0"
-__all__ = ["Clipper", "DPOptimizer", "FastDPError", "convert", "nn", "ops"]
+__all__ = [
+    "Clipper",
+    "DPOptimizer",
+    "FastDPError",
+    "ModuleValidator",
+    "convert",
+    "losses",
+    "nn",
+    "ops",
+]

@@ -1,0 +1,87 @@
+"""Token losses with one value per sample, which depends on that sample alone.
+
+The stock losses divide by the number of valid tokens in the whole batch, so one sample's padding
+changes every other sample's gradient.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fastdp.kernels.numerics import wide
+
+
+def token_cross_entropy(
+    logits: Tensor,
+    labels: Tensor,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> Tensor:
+    """Each sample's cross-entropy `[B]`, in at least float32.
+
+    Args:
+        logits: `[B, ..., V]`, with the classes last.
+        labels: `[B, ...]`.
+        ignore_index: Tokens with this label do not count. A sample with no other has loss zero.
+        reduction: The "mean" or the "sum" over the sample's own valid tokens.
+        label_smoothing: As in `torch.nn.functional.cross_entropy`.
+    """
+    _check(logits, labels)
+    if reduction not in ("mean", "sum"):
+        raise ValueError(f"reduction must be 'mean' or 'sum', not {reduction!r}")
+    if not 0 <= label_smoothing <= 1:
+        raise ValueError(f"label_smoothing must be from 0 to 1, not {label_smoothing!r}")
+    labels = labels.to(logits.device, torch.long).unsqueeze(-1).flatten(1)  # [B, T]
+    tokens = F.cross_entropy(
+        logits.to(wide(logits.dtype)).flatten(0, -2),
+        labels.flatten(),
+        ignore_index=ignore_index,
+        reduction="none",
+        label_smoothing=label_smoothing,
+    )
+    sums = tokens.view(labels.shape).sum(1)
+    return sums if reduction == "sum" else sums / (labels != ignore_index).sum(1).clamp(min=1)
+
+
+def causal_lm_loss(
+    logits: Tensor,
+    labels: Tensor,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> Tensor:
+    """`token_cross_entropy` in which position t of `logits [B, ..., T, V]` predicts label t + 1.
+
+    `labels [B, ..., T]` are the input ids, with `ignore_index` on padding and on any prompt.
+    """
+    _check(logits, labels)
+    if labels.dim() < 2:
+        raise ValueError(f"labels must have shape [B, ..., T], not {list(labels.shape)}")
+    # Shifting the logits instead would copy them, and their gradient too.
+    following = F.pad(labels.long(), (0, 1), value=ignore_index)[..., 1:]
+    return token_cross_entropy(
+        logits,
+        following,
+        ignore_index=ignore_index,
+        reduction=reduction,
+        label_smoothing=label_smoothing,
+    )
+
+
+def _check(logits: Tensor, labels: Tensor) -> None:
+    for name, value in (("logits", logits), ("labels", labels)):
+        if not isinstance(value, Tensor):
+            raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
+    if not logits.is_floating_point() or labels.is_floating_point() or labels.is_complex():
+        raise TypeError(
+            f"logits must be floating point and labels integers, not {logits.dtype} and "
+            f"{labels.dtype}"
+        )
+    if logits.dim() < 2 or logits.shape[:-1] != labels.shape:
+        raise ValueError(
+            f"logits must have shape [B, ..., V] and labels [B, ...], not {list(logits.shape)} "
+            f"and {list(labels.shape)}"
+        )

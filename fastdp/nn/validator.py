@@ -1,0 +1,179 @@
+"""Lists what a `Clipper` would refuse on sight, and repairs what can be repaired."""
+
+import math
+from collections import OrderedDict
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.instancenorm import _InstanceNorm
+
+from fastdp.errors import FastDPError
+from fastdp.nn.convert import check_model
+from fastdp.nn.copies import copy_model
+from fastdp.nn.inspection import forward_check, inspect_model
+
+_INSTANCE_NORMS = {
+    nn.BatchNorm1d: nn.InstanceNorm1d,
+    nn.BatchNorm2d: nn.InstanceNorm2d,
+    nn.BatchNorm3d: nn.InstanceNorm3d,
+}
+
+
+class ModuleValidator:
+    """Opacus's `ModuleValidator`, with fastdp's rules. Its errors are `FastDPError`s."""
+
+    @classmethod
+    def validate(cls, module: nn.Module, *, strict: bool = False) -> list[FastDPError]:
+        """One error for each module that is refused as it is now. `strict` raises them as one."""
+        check_model(module)
+        errors = [error for name, part in module.named_modules() if (error := _refusal(name, part))]
+        if not errors:
+            try:
+                inspect_model(module)
+            except FastDPError as error:
+                errors.append(error)
+        if strict and errors:
+            raise FastDPError("\n".join(map(str, errors)))
+        return errors
+
+    @classmethod
+    def is_valid(cls, module: nn.Module) -> bool:
+        return not cls.validate(module)
+
+    @classmethod
+    def fix(
+        cls, module: nn.Module, *, replace_bn_with_in: bool = False, num_groups: int | None = None
+    ) -> nn.Module:
+        """Returns a repaired copy, so make the optimizer afterwards.
+
+        BatchNorm becomes GroupNorm with the same weight and bias, unless it is frozen and in eval
+        mode. InstanceNorm loses its running statistics, and an embedding its `max_norm` and
+        `scale_grad_by_freq`.
+
+        Args:
+            module: The model.
+            replace_bn_with_in: Replaces BatchNorm with InstanceNorm instead.
+            num_groups: By default gcd(32, channels), and 1 for `BatchNorm1d`.
+        """
+        check_model(module)
+        if num_groups is not None:
+            if replace_bn_with_in:
+                raise ValueError("replace_bn_with_in and num_groups exclude each other")
+            if not isinstance(num_groups, int) or num_groups < 1:
+                raise ValueError(f"num_groups must be a positive integer, not {num_groups!r}")
+        module = copy_model(module)
+        new: dict[nn.Module | None, nn.Module] = {}
+        for name, part in module.named_modules():
+            if isinstance(part, _BatchNorm) and not _is_frozen(name, part):
+                new[part] = _replacement(name, part, replace_bn_with_in, num_groups)
+            elif isinstance(part, _InstanceNorm):
+                part.track_running_stats = False
+                part.running_mean = part.running_var = part.num_batches_tracked = None
+            elif isinstance(part, nn.Embedding | nn.EmbeddingBag):
+                _fix_embedding(part)
+        for parent in list(module.modules()):
+            for key, child in parent._modules.items():
+                if child in new:
+                    parent._modules[key] = new[child]
+        return new.get(module, module)
+
+    @classmethod
+    def fix_and_validate(cls, module: nn.Module, **kwargs: Any) -> nn.Module:
+        """`fix`, then a `FastDPError` for whatever is still refused."""
+        fixed = cls.fix(module, **kwargs)
+        cls.validate(fixed, strict=True)
+        return fixed
+
+
+def _refusal(name: str, module: nn.Module) -> FastDPError | None:
+    try:
+        if check := forward_check(name, module):
+            check(module, ())
+    except FastDPError as error:
+        return error
+    return None
+
+
+def _is_frozen(name: str, norm: _BatchNorm) -> bool:
+    """Eval mode alone says little, since pretrained models are loaded in it."""
+    trainable = any(parameter.requires_grad for parameter in norm.parameters())
+    return norm.affine and not trainable and not _refusal(name, norm)
+
+
+def _fix_embedding(table: nn.Embedding | nn.EmbeddingBag) -> None:
+    if table.max_norm is not None:
+        # Done for all rows at once, it keeps the outputs and tells nothing about the data.
+        with torch.no_grad():
+            table.weight.renorm_(table.norm_type, 0, table.max_norm)
+    table.max_norm, table.scale_grad_by_freq = None, False
+
+
+def _replacement(name: str, old: _BatchNorm, instance_norm: bool, groups: int | None) -> nn.Module:
+    subject = f"{f'Module {name!r}' if name else 'The model'} ({type(old).__name__})"
+    if isinstance(old, nn.modules.lazy.LazyModuleMixin):
+        raise FastDPError(f"{subject} has no size yet. Run the model once on public data first.")
+    stock_forwards = (_BatchNorm.forward, nn.SyncBatchNorm.forward)
+    plain = not old._modules and getattr(old.forward, "__func__", None) in stock_forwards
+    if not (plain or _is_norm_then_children(old)):
+        raise FastDPError(
+            f"{subject} computes more than BatchNorm followed by its submodules, and a replacement "
+            "would lose that. Build the model with another norm layer, or freeze this one and keep "
+            "it in eval mode."
+        )
+
+    channels = old.num_features
+    new: nn.Module
+    if instance_norm:
+        kinds = [kind for base, kind in _INSTANCE_NORMS.items() if isinstance(old, base)]
+        if not kinds:
+            raise FastDPError(f"{subject} has no InstanceNorm of its kind. Use GroupNorm.")
+        new = kinds[0](channels, old.eps, affine=old.affine)
+    else:
+        # On [B, C], a group of one or two channels would normalise its input away.
+        groups = groups or (1 if isinstance(old, nn.BatchNorm1d) else math.gcd(32, channels))
+        if channels % groups:
+            raise ValueError(f"{subject} has {channels} channels: not {groups} equal groups")
+        new = nn.GroupNorm(groups, channels, old.eps, old.affine)
+    new.weight, new.bias, new.training = old.weight, old.bias, old.training
+    if children := [(key, child) for key, child in old._modules.items() if child is not None]:
+        new = nn.Sequential(OrderedDict([("norm", new), *children]))
+        new.training = old.training
+    for key, hooks in vars(old).items():
+        if key.startswith(("_forward_", "_backward_")) or key == "_is_full_backward_hook":
+            setattr(new, key, hooks)
+    return new
+
+
+def _is_norm_then_children(norm: _BatchNorm) -> bool:
+    """Tries a subclass on random input, since its code cannot be read."""
+    trial = copy_model(norm).to_empty(device="cpu").float()
+    with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        for tensor in (*trial.parameters(), *trial.buffers()):
+            tensor.copy_(1 + torch.rand(tensor.shape, device="cpu"))
+        ranks = [rank for rank in range(2, 6) if _takes_rank(trial, rank)]
+        # In training, SyncBatchNorm would wait for the other processes.
+        modes = (False,) if isinstance(norm, nn.SyncBatchNorm) else (False, True)
+        try:
+            return bool(ranks) and all(_agrees(trial.train(mode), ranks[-1]) for mode in modes)
+        except (RuntimeError, TypeError, ValueError):
+            return False
+
+
+def _takes_rank(norm: _BatchNorm, rank: int) -> bool:
+    try:
+        norm._check_input_dim(torch.empty((2,) * rank, device="cpu"))
+    except (ValueError, NotImplementedError):
+        return False
+    return True
+
+
+def _agrees(norm: _BatchNorm, rank: int) -> bool:
+    x = 8 * torch.randn(4, norm.num_features, *(7,) * (rank - 2), dtype=torch.float32, device="cpu")
+    with torch.random.fork_rng(devices=[]):
+        found = norm.forward(x.clone())
+    expected = _BatchNorm.forward(norm, x)
+    for child in norm._modules.values():
+        expected = expected if child is None else child(expected)
+    return torch.allclose(found, expected, rtol=1e-4, atol=1e-4)
