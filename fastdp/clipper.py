@@ -1,6 +1,6 @@
 """Joins a converted model to a backward pass."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -45,6 +45,14 @@ def _routes_by_layer(model: nn.Module, routes: str | Mapping[str, str] | None) -
     return dict(routes or {})
 
 
+def _checked_keep(keep: Tensor | None, samples: int) -> Tensor | None:
+    if keep is not None and not (isinstance(keep, Tensor) and keep.dtype == torch.bool):
+        raise TypeError("keep must be a bool tensor [B]")
+    if keep is not None and keep.shape != (samples,):
+        raise ValueError(f"keep has shape {list(keep.shape)}, but there are {samples} samples")
+    return keep
+
+
 class Clipper:
     """Adds Σᵢ min(1, C/‖gᵢ‖)·gᵢ to `.grad`, where gᵢ is sample i's gradient.
 
@@ -77,7 +85,7 @@ class Clipper:
         routes: str | Mapping[str, str] | None = None,
     ) -> None:
         check_model(model)
-        self._max_grad_norm = positive("max_grad_norm", max_grad_norm)
+        self.max_grad_norm = max_grad_norm
         self._loss_scale = positive("loss_scale", loss_scale)
         _one_of("clipping", clipping, ("flat",))
         self._two_pass = _one_of("schedule", schedule, ("one_pass", "two_pass")) == "two_pass"
@@ -93,10 +101,18 @@ class Clipper:
         self._watch(members)
         self._prover = Prover()
         self._norms: Tensor | None = None
+        # The `keep` of every backward that is not given one.
+        self._keep: Tensor | None = None
+        # Each is told the number of samples before a backward writes, and may refuse it.
+        self._observers: list[Callable[[int], None]] = []
 
     @property
     def max_grad_norm(self) -> float:
         return self._max_grad_norm
+
+    @max_grad_norm.setter
+    def max_grad_norm(self, value: float) -> None:
+        self._max_grad_norm = positive("max_grad_norm", value)
 
     @property
     def norms(self) -> Tensor | None:
@@ -108,10 +124,11 @@ class Clipper:
         """The route that each parameter last took. Print it for a table."""
         return Plan(PlanEntry(slot.name, *slot.planned) for slot in self._slots if slot.planned)
 
-    def backward(self, losses: Tensor) -> None:
+    def backward(self, losses: Tensor, keep: Tensor | None = None) -> None:
         """Adds the clipped gradients of `losses`, `[B]` or `[B,1]`, to `.grad`.
 
-        Call it once for each physical batch.
+        Call it once for each physical batch. Samples that are False in `keep`, a bool `[B]`, add
+        exactly nothing: they pad the batch to a fixed size.
         """
         if not isinstance(losses, Tensor):
             raise TypeError(f"losses must be a tensor, not {type(losses).__name__}")
@@ -123,13 +140,14 @@ class Clipper:
                 )
             self._refresh()
             if losses.requires_grad:
-                self._clip(Objective(losses, losses.shape[0], self._loss_scale, self._slots))
+                self._clip(Objective(losses, losses.shape[0], self._loss_scale, self._slots), keep)
             elif len(losses):
                 raise ValueError(
                     "losses do not require grad: they are detached, were computed under "
                     "torch.no_grad(), or depend on no trainable parameter"
                 )
             else:
+                self._announce(0)
                 self._norms = losses.new_zeros(0, dtype=wide(losses.dtype))
 
     def remove(self) -> None:
@@ -181,7 +199,12 @@ class Clipper:
         self._clip(objective)
         return True
 
-    def _clip(self, objective: Objective) -> None:
+    def _announce(self, samples: int) -> None:
+        for observer in self._observers:
+            observer(samples)
+
+    def _clip(self, objective: Objective, keep: Tensor | None = None) -> None:
+        keep = _checked_keep(self._keep if keep is None else keep, objective.samples)
         self._sums.check()
         objective.check_leaves()
         if not self._prover.covers(objective):
@@ -190,19 +213,23 @@ class Clipper:
             self._prover.prove(objective)
             if self._two_pass:
                 squares = passes.NormPass(objective).run()
-                factors, norms = self._factors(list(squares.values()), objective)
+                factors, norms = self._factors(list(squares.values()), objective, keep)
+                self._announce(objective.samples)
                 with self._sums.writing(self._slots):
                     passes.SumPass(objective, self._sums, factors, squares).run()
             else:
                 records = passes.RecordPass(objective).run()
                 with torch._C._AutoDispatchBelowAutograd():
-                    factors, norms = self._factors(passes.squared_norms(records), objective)
+                    factors, norms = self._factors(passes.squared_norms(records), objective, keep)
+                    self._announce(objective.samples)
                     with self._sums.writing(self._slots):
                         self._sums.add(records, factors)
             objective.write_input_grads()
         self._norms = norms
 
-    def _factors(self, parts: list[Tensor], objective: Objective) -> tuple[Tensor, Tensor]:
+    def _factors(
+        self, parts: list[Tensor], objective: Objective, keep: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
         """Clip factors for the scaled gradients, and the unscaled norms."""
         root, scale = objective.root, self._loss_scale
         parts = parts or [root.new_zeros(1, objective.samples, dtype=wide(root.dtype))]
@@ -210,4 +237,6 @@ class Clipper:
             [part if part.device == root.device else part.to(root.device) for part in parts]
         )
         factors, norms = ops.clip_factors(squares, self._max_grad_norm * scale)
+        if keep is not None:
+            factors = torch.where(keep.to(factors.device), factors, 0)
         return (factors, norms) if scale == 1 else (factors / scale, norms / scale)

@@ -244,3 +244,15 @@ def test_bad_losses_are_named(spoil, error):
     clipper = fastdp.Clipper(model, 1.0)
     with pytest.raises(error, match="losses"):
         clipper.backward(spoil(wavy_losses(model, torch.randn(4, 3))))
+
+
+@pytest.mark.parametrize("schedule", ["one_pass", "two_pass"])
+def test_padding_samples_add_nothing(schedule):
+    model, ids = every_layer(), torch.randint(11, (5, 6))
+    keep = torch.tensor([True, False, True, True, False])
+    truth = loop(model, [ids[keep]])
+    clipper = fastdp.Clipper(model, truth.middle_bound, schedule=schedule)
+    with pytest.raises(ValueError, match="5 samples"):
+        clipper.backward(wavy_losses(model, ids), keep[:4])
+    clipper.backward(wavy_losses(model, ids), keep)
+    assert_sums(model, truth, truth.middle_bound)
