@@ -2,6 +2,7 @@
 
 from fastdp import losses, nn, ops
 from fastdp.clipper import Clipper
+from fastdp.diagnostics.verify import verify
 from fastdp.errors import FastDPError
 from fastdp.nn.convert import convert
 from fastdp.nn.validator import ModuleValidator
@@ -17,4 +18,5 @@ __all__ = [
     "losses",
     "nn",
     "ops",
+    "verify",
 ]
