@@ -41,8 +41,20 @@ class CouplingSearch:
         self.causes: dict[str, None] = {}
         self.written: dict[str, None] = {}
         self.trials = 0
+        self.used_eval_mode = self._draws_follow_data = False
 
     def run(self) -> None:
+        self._search()
+        # The kept samples may then have got other random numbers, even where as many were drawn.
+        if self._draws_follow_data:
+            self.causes, self.trials = {}, 0
+            self.used_eval_mode, self._draws_follow_data = True, False
+            with self._replica.in_eval_mode():
+                self._search()
+        if self._draws_follow_data:
+            self.causes, self.trials = {}, 0
+
+    def _search(self) -> None:
         for parity in (0, 1):
             kept = torch.arange(self._batch.samples, device="cpu") % 2 == parity
             before = self._outcome(self._batch.data, kept)
@@ -58,10 +70,8 @@ class CouplingSearch:
             if not same(before.written.get(name), after.written.get(name)):
                 self.written[name] = None
         if after.random != before.random:
-            # The draws follow the data, so the kept samples got other random numbers.
-            with self._replica.in_eval_mode():
-                before, after = self._outcome(self._batch.data, kept), self._outcome(data, kept)
-        if after.random == before.random and self._moved(before, after, kept):
+            self._draws_follow_data = True
+        elif self._moved(before, after, kept):
             self.causes[change] = None
 
     def _outcome(self, data: Any, kept: Tensor) -> _Outcome:

@@ -234,6 +234,10 @@ class _Verification:
     def _check_coupling(self, ignore_index: int, backward: bool) -> None:
         search = CouplingSearch(self.replica, self.batch, self.tolerance, ignore_index, backward)
         search.run()
+        if search.used_eval_mode:
+            self.notes.append(
+                "The random draws depend on the data, so coupling was looked for in eval mode."
+            )
         if search.causes:
             self.problems.append(
                 "Samples are coupled: a sample's loss or gradient moved when the other samples "
@@ -245,7 +249,7 @@ class _Verification:
                 f"The forward pass writes data into {_some(list(search.written))}, without noise."
             )
         if not search.trials:
-            self.problems.append("No changed batch could be run, so coupling was not checked.")
+            self.problems.append("No changed batch could be compared, so coupling was not checked.")
 
 
 def _some(names: list[str]) -> str:

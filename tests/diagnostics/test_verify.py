@@ -49,6 +49,8 @@ def test_a_wrong_sum_is_named(monkeypatch, factor):
 
 def test_everything_stays_as_it_was():
     model, x = nn.Sequential(mlp(3, 4), nn.Dropout(), nn.RReLU()), torch.randn(4, 3)
+    random.seed(0)
+    np.random.seed(0)
     clipper = fastdp.Clipper(model, 0.5)
     clipper.backward(wavy_losses(model, x))
     grad, norms, data = flat_grad(model), clipper.norms, x.clone()
@@ -152,7 +154,9 @@ def test_draws_that_follow_the_data_are_no_coupling():
     def sparse_dropout(m, h):
         return h.masked_scatter(h > 0, F.dropout(h[h > 0], 0.5, m.training))
 
-    assert fastdp.verify(around(sparse_dropout), wavy_losses, torch.randn(6, 3))
+    for _ in range(10):  # Some changed batches draw as many numbers, for other entries.
+        verdict = fastdp.verify(around(sparse_dropout), wavy_losses, torch.randn(4, 3))
+        assert verdict and "eval mode" in verdict.notes[-1]
 
 
 def test_what_cannot_be_checked_does_not_pass():
