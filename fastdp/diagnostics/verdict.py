@@ -47,5 +47,6 @@ def _plain(text: str) -> str:
 
 
 def _fitted(name: str) -> str:
-    name, half = _plain(name), (_NAME_WIDTH - 3) // 2
-    return name if len(name) <= _NAME_WIDTH else f"{name[: half - 10]}...{name[-half - 11 :]}"
+    """Long names share their start, so that is what goes."""
+    name = _plain(name)
+    return name if len(name) <= _NAME_WIDTH else "..." + name[3 - _NAME_WIDTH :]
