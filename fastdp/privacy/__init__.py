@@ -1,1 +1,1 @@
-"""What makes clipped gradients private: the noisy optimizer."""
+"""What makes clipped gradients private: noise, Poisson sampling and accounting."""

@@ -1,10 +1,12 @@
 """Adds noise to the clipped sum and divides it, then steps an ordinary optimizer."""
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
+from torch.utils.data import DataLoader
 
 from fastdp import ops
 from fastdp.clipper import Clipper
@@ -12,8 +14,21 @@ from fastdp.errors import FastDPError
 from fastdp.kernels.numerics import wide
 from fastdp.ops.checks import positive
 from fastdp.ops.noise import check_seed
+from fastdp.privacy.accountant import Accountant
+from fastdp.privacy.ledger import Ledger
+from fastdp.privacy.loader import source_of
 
 _STATE_KEY, _STATE_VERSION = "fastdp", 1
+
+
+def check_inner(optimizer: Optimizer) -> None:
+    if not isinstance(optimizer, Optimizer) or isinstance(optimizer, DPOptimizer):
+        raise TypeError(f"optimizer must be a plain torch optimizer, not {type(optimizer)}")
+    if isinstance(optimizer, torch.optim.LBFGS | torch.optim.SparseAdam):
+        raise FastDPError(
+            f"{type(optimizer).__name__} cannot step from one dense, noisy gradient. Use an "
+            "optimizer such as SGD or AdamW."
+        )
 
 
 class DPOptimizer(Optimizer):
@@ -25,7 +40,7 @@ class DPOptimizer(Optimizer):
 
     Args:
         optimizer: Holds the trainable parameters of the clipper's model, and no others.
-        clipper: Its `max_grad_norm` is C.
+        clipper: C is the largest `max_grad_norm` that it had for the sums at hand.
         noise_multiplier: σ.
         expected_batch_size: The divisor. It must be a constant, never the size of the batch.
         seed: Makes the noise repeatable, for tests: whoever knows it can subtract the noise.
@@ -43,21 +58,71 @@ class DPOptimizer(Optimizer):
         expected_batch_size: float,
         seed: int | None = None,
     ) -> None:
-        if not isinstance(optimizer, Optimizer) or isinstance(optimizer, DPOptimizer):
-            raise TypeError(f"optimizer must be a plain torch optimizer, not {type(optimizer)}")
+        check_inner(optimizer)
         if not isinstance(clipper, Clipper):
             raise TypeError(f"clipper must be a fastdp.Clipper, not {type(clipper).__name__}")
-        if isinstance(optimizer, torch.optim.LBFGS | torch.optim.SparseAdam):
-            raise FastDPError(
-                f"{type(optimizer).__name__} cannot step from one dense, noisy gradient. Use an "
-                "optimizer such as SGD or AdamW."
-            )
         self._inner, self._clipper = optimizer, clipper
         self.noise_multiplier = positive("noise_multiplier", noise_multiplier, or_zero=True)
         self.expected_batch_size = positive("expected_batch_size", expected_batch_size)
         self._seed, self._steps = check_seed(seed), 0
+        self._ledger: Ledger | None = None
+        self._step_hook: Callable[[DPOptimizer], None] | None = None
+        # The noise is the sum of this many Gaussians.
+        self._noise_draws = 1
         clipper._refresh()
         self._optimized()
+        summed = any(slot.parameter.grad is not None for slot in clipper._slots)
+        self._largest_bound = clipper.max_grad_norm if summed else 0.0
+        # Weak, so that an optimizer which was dropped no longer has a say in backward.
+        observer = weakref.WeakMethod(self._before_backward)
+        clipper._observers.append(lambda rows: (method := observer()) and method(rows))
+
+    @property
+    def original_optimizer(self) -> Optimizer:
+        return self._inner
+
+    @property
+    def clipper(self) -> Clipper:
+        return self._clipper
+
+    @property
+    def max_grad_norm(self) -> float:
+        return self._clipper.max_grad_norm
+
+    @max_grad_norm.setter
+    def max_grad_norm(self, bound: float) -> None:
+        self._clipper.max_grad_norm = bound
+
+    @property
+    def accumulating(self) -> bool:
+        """Whether the last `step()` only set a physical batch aside, and updated nothing."""
+        return self._ledger is not None and self._ledger.mid_draw
+
+    def account(self, data_loader: DataLoader, accountant: Accountant) -> None:
+        """From now on each step takes one fresh batch of the loader, and `accountant` records it.
+
+        A backward or a step on anything else is refused.
+        """
+        source = source_of(data_loader)
+        if not isinstance(accountant, Accountant):
+            raise TypeError(f"accountant must be an Accountant, not {type(accountant).__name__}")
+        if source is None:
+            raise FastDPError(
+                "The loader's batches are not Poisson samples, so no amplified ε holds for them. "
+                "Use fastdp.PoissonLoader.from_data_loader(data_loader)."
+            )
+        if self._ledger is not None:
+            self._ledger.abandon_draw()
+        self._ledger = Ledger(self._clipper, source, accountant)
+
+    def attach_step_hook(self, fn: Callable[["DPOptimizer"], None]) -> None:
+        """`fn(optimizer)` runs when `.grad` has its noise, just before the inner step."""
+        self._step_hook = fn
+
+    def _before_backward(self, rows: int) -> None:
+        if self._ledger is not None:
+            self._ledger.before_backward(rows)
+        self._largest_bound = max(self._largest_bound, self._clipper.max_grad_norm)
 
     def __getattr__(self, name: str) -> Any:
         """The base class keeps its groups, state and hooks in the inner optimizer's attributes."""
@@ -91,8 +156,12 @@ class DPOptimizer(Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        if self._ledger is not None and not self._ledger.before_step():
+            return loss
         with torch.no_grad():
             self._add_noise()
+        if self._step_hook is not None:
+            self._step_hook(self)
         self._inner.step()
         return loss
 
@@ -114,7 +183,7 @@ class DPOptimizer(Optimizer):
     def _add_noise(self) -> None:
         clipper = self._clipper
         clipper._refresh()
-        std = positive("noise_multiplier", self.noise_multiplier, or_zero=True)
+        noise_multiplier = positive("noise_multiplier", self.noise_multiplier, or_zero=True)
         divisor = positive("expected_batch_size", self.expected_batch_size)
         optimized = self._optimized()
         trainable = [slot for slot in clipper._slots if slot.parameter.requires_grad]
@@ -126,6 +195,12 @@ class DPOptimizer(Optimizer):
                 )
         sums = clipper._sums
         sums.check()
+        if self._ledger is not None:
+            self._ledger.record(noise_multiplier)
+            if self._seed is not None:
+                # A run that resumed without the optimizer's state must not repeat its noise.
+                self._steps = max(self._steps, len(self._ledger.accountant) - 1)
+        std = noise_multiplier * max(self._largest_bound, clipper.max_grad_norm)
         with sums.writing(trainable):
             totals = []
             for slot in trainable:
@@ -136,10 +211,13 @@ class DPOptimizer(Optimizer):
             # Counted first, so that a step which fails halfway does not lend its noise to the next.
             self._steps += 1
             if totals:
-                std *= clipper.max_grad_norm
+                std /= self._noise_draws**0.5
+                for _ in range(self._noise_draws - 1):
+                    ops.add_noise_(totals, std)
                 ops.add_noise_(totals, std, divisor, self._seed, self._steps - 1)
             for slot, total in zip(trainable, totals, strict=True):
                 sums.publish(slot, total, final=True)
+        self._largest_bound = 0.0
         for slot in clipper._slots:
             if not slot.parameter.requires_grad:
                 # A sum from before it was frozen has no noise, and the inner step would apply it.
@@ -147,6 +225,8 @@ class DPOptimizer(Optimizer):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._inner.zero_grad(set_to_none)
+        if self._ledger is not None:
+            self._ledger.sums_cleared()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         self._clipper._refresh()
@@ -174,3 +254,13 @@ class DPOptimizer(Optimizer):
             f"DPOptimizer(noise_multiplier={self.noise_multiplier}, "
             f"expected_batch_size={self.expected_batch_size}, optimizer={self._inner!r})"
         )
+
+
+def unwrap(optimizer: Optimizer) -> DPOptimizer:
+    """Finds the `DPOptimizer` inside a wrapper, such as Accelerate's or Lightning's."""
+    found: Any = optimizer
+    while hasattr(found, "optimizer"):
+        found = found.optimizer
+    if not isinstance(found, DPOptimizer):
+        raise TypeError(f"optimizer must be a fastdp.DPOptimizer, not {type(optimizer).__name__}")
+    return found

@@ -1,0 +1,65 @@
+"""Puts a checkpoint's parts into their objects: all of them, or none."""
+
+import contextlib
+import warnings
+from collections import OrderedDict
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from fastdp.integrations.opacus.grad_sample import GradSampleModule
+from fastdp.privacy.accountant import Accountant, read_runs
+
+MODULE_KEY, ACCOUNTANT_KEY = "module_state_dict", "privacy_accountant_state_dict"
+_WRAPPER = "_module."
+
+
+def _fitted(state: Mapping[str, Any], module: nn.Module) -> tuple[nn.Module, Mapping[str, Any]]:
+    """A checkpoint of a wrapped model fits the bare one, and the reverse."""
+    if isinstance(module, GradSampleModule):
+        module = module._module
+    if hasattr(module, "_module") or not all(key.startswith(_WRAPPER) for key in state):
+        return module, state
+    bare: Any = OrderedDict((key.removeprefix(_WRAPPER), value) for key, value in state.items())
+    bare._metadata = {
+        key.removeprefix(_WRAPPER[:-1]).removeprefix("."): value
+        for key, value in getattr(state, "_metadata", {}).items()
+        if key
+    }
+    return module, bare
+
+
+def restore(
+    checkpoint: dict[str, Any],
+    module: nn.Module,
+    module_options: dict[str, Any],
+    accountant: Accountant,
+    others: dict[str, Any],
+) -> None:
+    """`others` maps keys of the checkpoint, which are removed from it, to objects or None."""
+    for key in (MODULE_KEY, ACCOUNTANT_KEY):
+        if not isinstance(checkpoint.get(key), Mapping):
+            raise ValueError(f"The file has no {key!r}: it was not written by save_checkpoint")
+    read_runs(checkpoint[ACCOUNTANT_KEY])
+    states = {key: checkpoint.pop(key, None) for key in others}
+    for key, target in others.items():
+        if (target is None) != (not states[key]):
+            found = "has no" if target is not None else "was given nothing to take the"
+            warnings.warn(f"load_checkpoint {found} {key!r}, so it is not restored", stacklevel=3)
+    try:
+        with contextlib.ExitStack() as undo:
+            module, weights = _fitted(checkpoint[MODULE_KEY], module)
+            before = module.state_dict()
+            for name, value in before.items():
+                before[name] = value.to("cpu", copy=True) if isinstance(value, Tensor) else value
+            undo.callback(module.load_state_dict, before)
+            module.load_state_dict(weights, **module_options)
+            for key, target in others.items():
+                if target is not None and states[key]:
+                    undo.callback(target.load_state_dict, target.state_dict())
+                    target.load_state_dict(states[key])
+            accountant.load_state_dict(checkpoint[ACCOUNTANT_KEY])
+            undo.pop_all()
+    except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
+        raise ValueError(f"The checkpoint does not fit, so nothing was loaded: {error}") from error

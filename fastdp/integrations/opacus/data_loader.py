@@ -1,0 +1,3 @@
+from fastdp.privacy.loader import PoissonLoader as DPDataLoader
+
+__all__ = ["DPDataLoader"]

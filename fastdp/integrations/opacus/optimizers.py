@@ -1,0 +1,3 @@
+from fastdp.privacy.optimizer import DPOptimizer
+
+__all__ = ["DPOptimizer"]

@@ -1,0 +1,304 @@
+"""Opacus 1.6's `PrivacyEngine`, on fastdp's clipper, optimizer, sampler and accountant."""
+
+import math
+import warnings
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader
+
+from fastdp.clipper import Clipper
+from fastdp.errors import FastDPError
+from fastdp.integrations.opacus.checkpoints import ACCOUNTANT_KEY, MODULE_KEY, restore
+from fastdp.integrations.opacus.criterion import PerSampleCriterion, check_criterion
+from fastdp.integrations.opacus.grad_sample import GradSampleHooks, GradSampleModule
+from fastdp.nn.convert import check_model
+from fastdp.nn.validator import ModuleValidator
+from fastdp.ops.checks import positive
+from fastdp.privacy import checkpoint
+from fastdp.privacy.accountant import Accountant
+from fastdp.privacy.loader import PoissonLoader, disjoint_loader, source_of
+from fastdp.privacy.optimizer import DPOptimizer, check_inner
+from fastdp.privacy.schedules import Schedule
+
+# Opacus's ways to the same per-sample gradients. Only "ghost" changes what is returned.
+_MODES = ("hooks", "functorch", "ew", "ghost")
+_CLIPPER_OPTIONS = ("schedule", "loss_scale", "routes")
+
+
+class PrivacyEngine:
+    """Makes a model, an optimizer and a loader private, and keeps the ε of one dataset.
+
+    Args:
+        accountant: "prv" or "pld", which are the same, or "rdp".
+        secure_mode: Refuses seeded noise, and draws each noise value as a sum of four Gaussians.
+            Unseeded noise and all sampling use the operating system's entropy either way.
+        budget: `(epsilon, delta)`. A step that would exceed it raises `BudgetExhausted`.
+    """
+
+    def __init__(
+        self,
+        *,
+        accountant: str = "prv",
+        secure_mode: bool = False,
+        budget: tuple[float, float] | None = None,
+    ) -> None:
+        self.accountant = Accountant(accountant, budget=budget)
+        self.secure_mode = secure_mode
+        self.dataset: Any = None
+
+    def is_compatible(
+        self, *, module: nn.Module, optimizer: Optimizer | None, data_loader: DataLoader | None
+    ) -> bool:
+        return ModuleValidator.is_valid(module)
+
+    def validate(
+        self, *, module: nn.Module, optimizer: Optimizer | None, data_loader: DataLoader | None
+    ) -> None:
+        ModuleValidator.validate(module, strict=True)
+
+    @classmethod
+    def get_compatible_module(cls, module: nn.Module) -> nn.Module:
+        module = ModuleValidator.fix(module)
+        ModuleValidator.validate(module, strict=True)
+        return module
+
+    def make_private(
+        self,
+        *,
+        module: nn.Module,
+        optimizer: Optimizer,
+        criterion: Any = None,
+        data_loader: DataLoader,
+        noise_multiplier: float,
+        max_grad_norm: float,
+        batch_first: bool = True,
+        loss_reduction: str = "mean",
+        poisson_sampling: bool = True,
+        clipping: str = "flat",
+        noise_generator: torch.Generator | None = None,
+        grad_sample_mode: str = "hooks",
+        wrap_model: bool = True,
+        rand_on_empty: bool = False,
+        sample_rate: float | None = None,
+        expected_batch_size: float | None = None,
+        **kwargs: Any,
+    ) -> tuple[Any, ...]:
+        """Returns `(module, optimizer, data_loader)`; in "ghost" mode the criterion comes third.
+
+        Beyond Opacus's arguments: `sample_rate` and `expected_batch_size` are public constants to
+        use in place of `1 / len(data_loader)` and `data_loader.batch_size`, and `schedule`,
+        `loss_scale` and `routes` go to the `Clipper`.
+        """
+        # Everything is checked before the clipper, which changes the model, is made.
+        check_model(module)
+        module = module._module if isinstance(module, GradSampleModule) else module
+        optimizer = optimizer._inner if isinstance(optimizer, DPOptimizer) else optimizer
+        _check_options(kwargs, clipping, grad_sample_mode, batch_first)
+        _check_parameters(module, optimizer)
+        positive("noise_multiplier", noise_multiplier, or_zero=True)
+        if grad_sample_mode == "ghost":
+            criterion = nn.CrossEntropyLoss() if criterion is None else criterion
+            check_criterion(criterion, loss_reduction)
+        loader = _private_loader(data_loader, poisson_sampling, sample_rate, rand_on_empty)
+        divisor = _divisor(loader, loss_reduction, expected_batch_size)
+        seed = self._seed(noise_generator)
+
+        clipper = Clipper(module, max_grad_norm, loss_reduction=loss_reduction, **kwargs)
+        private = DPOptimizer(optimizer, clipper, noise_multiplier, divisor, seed)
+        private._noise_draws = 4 if self.secure_mode else 1
+        private.account(loader, self.accountant)
+        self._warn(loader)
+        wrapped = (
+            GradSampleModule(module, _clipper=clipper)
+            if wrap_model
+            else GradSampleHooks(module, clipper)
+        )
+        if grad_sample_mode == "ghost":
+            return wrapped, private, PerSampleCriterion(criterion, private, loss_reduction), loader
+        return wrapped, private, loader
+
+    def make_private_with_epsilon(
+        self,
+        *,
+        module: nn.Module,
+        optimizer: Optimizer,
+        criterion: Any = None,
+        data_loader: DataLoader,
+        target_epsilon: float,
+        target_delta: float,
+        epochs: int,
+        max_grad_norm: float,
+        batch_first: bool = True,
+        loss_reduction: str = "mean",
+        poisson_sampling: bool = True,
+        clipping: str = "flat",
+        noise_generator: torch.Generator | None = None,
+        grad_sample_mode: str = "hooks",
+        wrap_model: bool = True,
+        epsilon_tolerance: float = 0.01,
+        **kwargs: Any,
+    ) -> tuple[Any, ...]:
+        """`make_private` with the σ that brings ε, with what is spent, to the target."""
+        loader = _private_loader(data_loader, poisson_sampling, kwargs.get("sample_rate"), False)
+        rate = getattr(source_of(loader), "sample_rate", None)
+        noise_multiplier = self.accountant.calibrate(
+            target_epsilon=target_epsilon,
+            target_delta=target_delta,
+            sample_rate=rate or 1.0,
+            steps=math.ceil(positive("epochs", epochs) * (len(loader) if rate else 1)),
+            epsilon_tolerance=epsilon_tolerance,
+        )
+        return self.make_private(
+            module=module,
+            optimizer=optimizer,
+            criterion=criterion,
+            data_loader=data_loader,
+            noise_multiplier=noise_multiplier,
+            max_grad_norm=max_grad_norm,
+            batch_first=batch_first,
+            loss_reduction=loss_reduction,
+            poisson_sampling=poisson_sampling,
+            clipping=clipping,
+            noise_generator=noise_generator,
+            grad_sample_mode=grad_sample_mode,
+            wrap_model=wrap_model,
+            **kwargs,
+        )
+
+    def get_epsilon(self, delta: float) -> float:
+        """An upper bound on the ε spent so far."""
+        return self.accountant.get_epsilon(delta)
+
+    def save_checkpoint(
+        self,
+        *,
+        path: checkpoint.File,
+        module: nn.Module,
+        optimizer: Optimizer | None = None,
+        noise_scheduler: Schedule | None = None,
+        grad_clip_scheduler: Schedule | None = None,
+        checkpoint_dict: dict[str, Any] | None = None,
+        module_state_dict_kwargs: dict[str, Any] | None = None,
+        torch_save_kwargs: dict[str, Any] | None = None,
+    ) -> None:
+        """Writes the states, the spent budget and `checkpoint_dict` to one file, atomically."""
+        parts = _parts(optimizer, noise_scheduler, grad_clip_scheduler)
+        states = {
+            **(checkpoint_dict or {}),
+            MODULE_KEY: module.state_dict(**(module_state_dict_kwargs or {})),
+            ACCOUNTANT_KEY: self.accountant.state_dict(),
+            **{key: part.state_dict() for key, part in parts.items() if part is not None},
+        }
+        checkpoint.save(states, path, torch_save_kwargs or {})
+
+    def load_checkpoint(
+        self,
+        *,
+        path: checkpoint.File,
+        module: nn.Module,
+        optimizer: Optimizer | None = None,
+        noise_scheduler: Schedule | None = None,
+        grad_clip_scheduler: Schedule | None = None,
+        module_load_dict_kwargs: dict[str, Any] | None = None,
+        torch_load_kwargs: dict[str, Any] | None = None,
+    ) -> dict[str, Any]:
+        """Loads a checkpoint of fastdp or Opacus, and returns it with what else was saved.
+
+        A file that is damaged or does not fit raises a `ValueError` and changes nothing.
+        """
+        states = checkpoint.load(path, torch_load_kwargs or {})
+        parts = _parts(optimizer, noise_scheduler, grad_clip_scheduler)
+        restore(states, module, module_load_dict_kwargs or {}, self.accountant, parts)
+        return states
+
+    def _seed(self, generator: torch.Generator | None) -> int | None:
+        if generator is None:
+            return None
+        if self.secure_mode:
+            raise ValueError("noise_generator makes the noise repeatable, which secure_mode forbids")
+        if not isinstance(generator, torch.Generator):
+            raise TypeError(f"noise_generator must be a torch.Generator, not {type(generator)}")
+        return int(torch.randint(2**63 - 1, (), generator=generator, device=generator.device))
+
+    def _warn(self, loader: DataLoader) -> None:
+        if self.dataset is None:
+            self.dataset = loader.dataset
+        elif self.dataset is not loader.dataset:
+            warnings.warn(
+                "This PrivacyEngine has accounted another dataset object, and its ε covers the "
+                "steps on both. Use a new engine for different records.",
+                stacklevel=3,
+            )
+        if getattr(source_of(loader), "sample_rate", None) is None:
+            warnings.warn(
+                "With poisson_sampling=False, ε has no amplification by sampling: each epoch "
+                "counts as one Gaussian step on the whole dataset.",
+                stacklevel=3,
+            )
+
+
+def _parts(optimizer: Any, noise_scheduler: Any, grad_clip_scheduler: Any) -> dict[str, Any]:
+    return {
+        "optimizer_state_dict": optimizer,
+        "noise_scheduler_state_dict": noise_scheduler,
+        "grad_clip_scheduler_state_dict": grad_clip_scheduler,
+    }
+
+
+def _check_options(others: dict[str, Any], clipping: str, mode: str, batch_first: bool) -> None:
+    if clipping != "flat":
+        raise ValueError(f"clipping must be 'flat', not {clipping!r}")
+    if unknown := sorted(set(others) - set(_CLIPPER_OPTIONS)):
+        raise TypeError(f"make_private does not support {', '.join(unknown)}")
+    if mode not in _MODES:
+        raise ValueError(f"grad_sample_mode must be one of {_MODES}, not {mode!r}")
+    if not batch_first and mode != "ghost":
+        raise FastDPError(
+            "batch_first=False is not supported for a scalar loss, whose samples are taken from "
+            "the first axis of the model's input. Transpose inside the model, or use "
+            "grad_sample_mode='ghost', whose criterion gives one loss per sample."
+        )
+
+
+def _check_parameters(module: nn.Module, optimizer: Optimizer) -> None:
+    check_inner(optimizer)
+    own = {id(parameter) for parameter in module.parameters()}
+    if any(id(p) not in own for group in optimizer.param_groups for p in group["params"]):
+        raise ValueError(
+            "The optimizer holds parameters that are not the module's. Build it from "
+            "module.parameters(), after ModuleValidator.fix if you use that."
+        )
+
+
+def _private_loader(
+    loader: DataLoader, poisson: bool, sample_rate: float | None, pad_empty: bool
+) -> DataLoader:
+    source = source_of(loader)
+    if source is None and poisson:
+        return PoissonLoader.from_data_loader(loader, sample_rate=sample_rate, pad_empty=pad_empty)
+    if sample_rate not in (None, source and source.sample_rate):
+        raise ValueError(f"sample_rate={sample_rate} is not the rate at which the loader draws")
+    if source is None:
+        return disjoint_loader(loader)
+    if poisson and source.sample_rate is None:
+        raise ValueError("The loader was made with poisson_sampling=False: pass the original one")
+    source.pad_empty |= pad_empty
+    return loader
+
+
+def _divisor(loader: DataLoader, loss_reduction: str, given: float | None) -> float:
+    if loss_reduction == "sum":
+        if given is not None:
+            raise ValueError("expected_batch_size has no use with loss_reduction='sum'")
+        return 1.0
+    if given is None:
+        given = getattr(source_of(loader), "nominal_batch_size", None)
+    if given is None:
+        raise ValueError(
+            "Give expected_batch_size, a public constant: this loader has no batch_size, and one "
+            "worked out from the dataset's size would reveal that size."
+        )
+    return positive("expected_batch_size", given)

@@ -1,0 +1,3 @@
+from fastdp.privacy.physical import BatchMemoryManager, wrap_data_loader
+
+__all__ = ["BatchMemoryManager", "wrap_data_loader"]

@@ -1,0 +1,3 @@
+from fastdp.nn.validator import ModuleValidator
+
+__all__ = ["ModuleValidator"]

@@ -1,0 +1,229 @@
+"""Keeps the steps taken on one dataset, and says what they cost."""
+
+import dataclasses
+import hashlib
+import math
+import numbers
+import uuid
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from fastdp.errors import FastDPError
+from fastdp.ops.checks import positive
+from fastdp.privacy.epsilon import Steps, pld_epsilon, rdp_epsilon
+
+_STATE_VERSION = 1
+_LEAST_CALIBRATED, _MOST_CALIBRATED = 2.0**-6, 2.0**20
+
+
+class BudgetExhausted(FastDPError):
+    """The next step would exceed the privacy budget, so it was not taken."""
+
+
+def count(name: str, value: int, *, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}, not {value}")
+    return int(value)
+
+
+def probability(name: str, value: float, *, or_one: bool = False) -> float:
+    value = positive(name, value)
+    if value > 1 or (value == 1 and not or_one):
+        raise ValueError(f"{name} must be {'at most' if or_one else 'below'} 1, not {value}")
+    return value
+
+
+def _checked(noise_multiplier: float, sample_rate: float, steps: int) -> Steps:
+    return Steps(
+        positive("noise_multiplier", noise_multiplier, or_zero=True),
+        probability("sample_rate", sample_rate, or_one=True),
+        count("steps", steps),
+    )
+
+
+def _total(history: Iterable[Steps]) -> int:
+    return sum(entry.steps for entry in history)
+
+
+def read_runs(state_dict: Mapping[str, Any]) -> dict[str, list[Steps]]:
+    """The steps in the state of one of fastdp's accountants, or of Opacus's."""
+    try:
+        if "version" not in state_dict:
+            history = [_checked(*entry) for entry in state_dict["history"]]
+            return {hashlib.sha256(repr(history).encode()).hexdigest(): history}
+        if state_dict["version"] == _STATE_VERSION:
+            runs = state_dict["runs"].items()
+            return {str(run): [_checked(*entry) for entry in history] for run, history in runs}
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"The accountant's state is damaged: {error!r}") from error
+    raise ValueError(
+        f"The accountant's state has version {state_dict['version']!r}, which needs a newer fastdp"
+    )
+
+
+@dataclasses.dataclass
+class _Allowance:
+    """Steps that are known to fit the budget, at this much noise or more and this rate or less."""
+
+    noise_multiplier: float = math.inf
+    sample_rate: float = 0.0
+    left: int = 0
+    stride: int = 512
+
+
+class Accountant:
+    """The ε of Gaussian steps on Poisson batches, for adding or removing one record.
+
+    Args:
+        mechanism: "pld" (also under Opacus's name "prv"), or the looser "rdp".
+        budget: `(epsilon, delta)`. A step that would exceed it raises `BudgetExhausted`.
+    """
+
+    def __init__(
+        self, mechanism: str = "pld", *, budget: tuple[float, float] | None = None
+    ) -> None:
+        if mechanism not in ("pld", "prv", "rdp"):
+            reason = ": it can understate ε" if mechanism == "gdp" else ""
+            raise ValueError(
+                f"The accountant must be 'pld', 'prv' or 'rdp', not {mechanism!r}{reason}"
+            )
+        if budget is not None:
+            if not isinstance(budget, Sequence) or len(budget) != 2:
+                raise TypeError(f"budget must be a pair (epsilon, delta), not {budget!r}")
+            budget = positive("budget's ε", budget[0]), probability("budget's δ", budget[1])
+        self._mechanism, self._budget = mechanism, budget
+        # Each accountant adds to a run of its own, so that a loaded state can be merged with it.
+        self._run = uuid.uuid4().hex
+        self._runs: dict[str, list[Steps]] = {}
+        self._allowance = _Allowance()
+
+    def mechanism(self) -> str:
+        return self._mechanism
+
+    @property
+    def history(self) -> tuple[Steps, ...]:
+        """`(noise_multiplier, sample_rate, steps)` for each stretch of equal steps."""
+        return tuple(entry for history in self._runs.values() for entry in history)
+
+    @history.setter
+    def history(self, history: Iterable[tuple[float, float, int]]) -> None:
+        entries = [_checked(*entry) for entry in history]
+        self._run, self._allowance = uuid.uuid4().hex, _Allowance()
+        self._runs = {self._run: entries}
+
+    def __len__(self) -> int:
+        """The number of steps."""
+        return _total(self.history)
+
+    def step(self, *, noise_multiplier: float, sample_rate: float, steps: int = 1) -> None:
+        """Records steps. Call it before their result is used, as it may refuse them."""
+        entry = _checked(noise_multiplier, sample_rate, steps)
+        if self._budget is not None:
+            self._spend(entry, *self._budget)
+        history = self._runs.setdefault(self._run, [])
+        if history and history[-1][:2] == entry[:2]:
+            history[-1] = entry._replace(steps=history[-1].steps + entry.steps)
+        else:
+            history.append(entry)
+
+    def get_epsilon(self, delta: float, alphas: Sequence[float] | None = None) -> float:
+        """An upper bound on ε so far. `alphas` are the Rényi orders of the "rdp" mechanism."""
+        if alphas is not None:
+            return self.get_privacy_spent(delta=delta, alphas=alphas)[0]
+        return self._epsilon_after([], probability("delta", delta))
+
+    def get_privacy_spent(
+        self, *, delta: float, alphas: Sequence[float] | None = None
+    ) -> tuple[float, float]:
+        """ε and the best Rényi order."""
+        if self._mechanism != "rdp":
+            raise ValueError("Rényi orders belong to the 'rdp' accountant: use get_epsilon(delta)")
+        if alphas is not None and (not len(alphas) or min(alphas) <= 1):
+            raise ValueError(f"alphas must be orders above 1, not {alphas!r}")
+        return rdp_epsilon(self.history, probability("delta", delta), alphas)
+
+    def calibrate(
+        self,
+        *,
+        target_epsilon: float,
+        target_delta: float,
+        sample_rate: float,
+        steps: int,
+        epsilon_tolerance: float = 0.01,
+    ) -> float:
+        """The σ at which `steps` more steps bring ε, with what is spent, to just under the target.
+
+        ε ends within `epsilon_tolerance` and within 1% of the target, unless that takes a σ below
+        1/64.
+        """
+        from scipy.optimize import brentq
+
+        target = positive("target_epsilon", target_epsilon)
+        delta = probability("target_delta", target_delta)
+        tolerance = min(positive("epsilon_tolerance", epsilon_tolerance), target / 100)
+        planned = _checked(1, sample_rate, steps)
+        tried: dict[float, float] = {}
+
+        def excess(log_noise: float) -> float:
+            noise = 2.0**log_noise
+            if noise not in tried:
+                more = [planned._replace(noise_multiplier=noise)]
+                tried[noise] = self._epsilon_after(more, delta)
+            close = target - tolerance <= tried[noise] <= target
+            return 0.0 if close else math.log(min(max(tried[noise] / target, 1e-3), 1e3))
+
+        low = high = 0.0
+        while excess(high) > 0:
+            if 2.0**high >= _MOST_CALIBRATED:
+                raise ValueError(
+                    f"No noise multiplier up to {_MOST_CALIBRATED:.0e} reaches target_epsilon="
+                    f"{target:g} at δ={delta:g} in {steps} steps, with ε="
+                    f"{self.get_epsilon(delta):.3g} spent already. Raise the target."
+                )
+            low, high = high, high + 2
+        while excess(low) < 0 and 2.0**low > _LEAST_CALIBRATED:
+            low, high = low - 1, low
+        if excess(low) > 0 > excess(high):
+            brentq(excess, low, high, xtol=1e-5, maxiter=30, disp=False)
+        return min(noise for noise, epsilon in tried.items() if epsilon <= target)
+
+    def state_dict(self) -> dict[str, Any]:
+        runs = {run: [tuple(entry) for entry in history] for run, history in self._runs.items()}
+        return {"version": _STATE_VERSION, "runs": runs}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Adds the steps that it does not know yet: going back to a checkpoint refunds nothing."""
+        for run, history in read_runs(state_dict).items():
+            if _total(history) > _total(self._runs.get(run, ())):
+                self._runs[run] = history
+        self._allowance = _Allowance()
+
+    def _epsilon_after(self, more: list[Steps], delta: float) -> float:
+        history = [*self.history, *more]
+        if self._mechanism == "rdp":
+            return rdp_epsilon(history, delta)[0]
+        return pld_epsilon(history, delta)
+
+    def _spend(self, entry: Steps, epsilon: float, delta: float) -> None:
+        """Clears many steps at once, since computing ε takes longer than most steps do."""
+        (noise, rate, steps), allowed = entry, self._allowance
+        if noise < allowed.noise_multiplier or rate > allowed.sample_rate or steps > allowed.left:
+            falling = noise < allowed.noise_multiplier < math.inf
+            stride = max(2 * allowed.stride, steps)
+            while True:
+                # Under a falling schedule the allowance has to cover the coming σ as well.
+                floor = 0.9 * noise if falling and stride > steps else noise
+                reached = self._epsilon_after([Steps(floor, rate, stride)], delta)
+                if reached <= epsilon:
+                    break
+                if stride == steps:
+                    raise BudgetExhausted(
+                        f"This step would bring ε to {reached:.6g}, above the budget of "
+                        f"{epsilon:g} at δ={delta:g}, so it was not taken. The model so far is "
+                        "within the budget: catch fastdp.BudgetExhausted to stop here."
+                    )
+                stride = max(stride // 4, steps)
+            allowed = self._allowance = _Allowance(floor, rate, stride, stride)
+        allowed.left -= steps

@@ -1,0 +1,125 @@
+"""ε of a series of Poisson-sampled Gaussian steps, from Google's `dp-accounting`."""
+
+import contextlib
+import functools
+import logging
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+# Each distinct (σ, q) costs a privacy loss distribution of its own.
+_MOST_KINDS = 32
+# Beyond this ε no guarantee is left to tighten, and the PLD's exponentials leave float64.
+_LARGEST_PLD_EPSILON = 500.0
+# The library overflows outside these. Below the range ε is given as infinite.
+_LEAST_NOISE, _MOST_NOISE = 1e-3, 1e9
+
+
+class Steps(NamedTuple):
+    """Equal steps in a row, in the order of Opacus's history."""
+
+    noise_multiplier: float
+    sample_rate: float
+    steps: int
+
+
+def _kinds(history: Iterable[Steps]) -> list[Steps]:
+    """Groups equal steps. If too many differ, σ is rounded down and q up, so ε can only grow."""
+    exact: Counter[tuple[float, float]] = Counter()
+    for noise, rate, steps in history:
+        exact[min(noise, _MOST_NOISE), rate] += steps
+    grouped, per_octave = exact, 256.0
+    while len(grouped) > _MOST_KINDS:
+        cells: dict[tuple[int, int], list[tuple[float, float]]] = {}
+        for noise, rate in exact:
+            octaves = math.log2(max(noise, _LEAST_NOISE)), math.log2(rate)
+            cell = math.floor(octaves[0] * per_octave), math.floor(octaves[1] * per_octave)
+            cells.setdefault(cell, []).append((noise, rate))
+        grouped = Counter()
+        for kinds in cells.values():
+            worst = min(noise for noise, _ in kinds), max(rate for _, rate in kinds)
+            grouped[worst] += sum(exact[kind] for kind in kinds)
+        per_octave /= 2
+    return [Steps(*kind, steps) for kind, steps in grouped.items()]
+
+
+@contextlib.contextmanager
+def _without_library_warnings() -> Iterator[None]:
+    """It warns of each order that it leaves out, which only loosens the bound."""
+
+    def only_errors(record: logging.LogRecord) -> bool:
+        return record.levelno >= logging.ERROR
+
+    logger = logging.getLogger("absl")
+    logger.addFilter(only_errors)
+    try:
+        yield
+    finally:
+        logger.removeFilter(only_errors)
+
+
+@functools.lru_cache(maxsize=4 * _MOST_KINDS)
+def _step_rdp(noise: float, rate: float, orders: tuple[float, ...] | None) -> tuple[Any, Any]:
+    import dp_accounting as dp
+
+    accountant = dp.rdp.RdpAccountant(orders)
+    with _without_library_warnings():
+        accountant.compose(dp.PoissonSampledDpEvent(rate, dp.GaussianDpEvent(noise)))
+    return accountant.orders, accountant.rdp
+
+
+@functools.lru_cache(maxsize=2 * _MOST_KINDS)
+def _step_pld(noise: float, rate: float, interval: float) -> Any:
+    from dp_accounting.pld import privacy_loss_distribution
+
+    return privacy_loss_distribution.from_gaussian_mechanism(
+        noise, sampling_prob=rate, value_discretization_interval=interval
+    )
+
+
+def rdp_epsilon(
+    history: Iterable[Steps], delta: float, orders: Sequence[float] | None = None
+) -> tuple[float, float]:
+    """ε, and the Rényi order that gave it."""
+    from dp_accounting import rdp
+
+    kinds = _kinds(history)
+    if not kinds:
+        return 0.0, 0.0
+    if min(kind.noise_multiplier for kind in kinds) < _LEAST_NOISE:
+        return math.inf, 0.0
+    total = 0
+    for noise, rate, steps in kinds:
+        used, divergences = _step_rdp(noise, rate, None if orders is None else tuple(orders))
+        total = total + steps * divergences
+    with _without_library_warnings():
+        epsilon, order = rdp.compute_epsilon(used, total, delta)
+    return float(epsilon), float(order)
+
+
+def _interval(kinds: list[Steps], estimate: float) -> float:
+    """A grid for the privacy loss that scales with ε, so that time and memory do not."""
+    noise = min(kind.noise_multiplier for kind in kinds)
+    rate = max(kind.sample_rate for kind in kinds)
+    # One step's loss ten standard deviations out, before and after sampling.
+    reach = 10 / noise + 0.5 / noise**2
+    if reach < 100:
+        reach = math.log1p(rate * math.expm1(reach))
+    points = 3e4 if len(kinds) <= 4 else 5e3
+    return 2.0 ** math.floor(math.log2(max(estimate / 2e4, reach / points)))
+
+
+def pld_epsilon(history: Iterable[Steps], delta: float) -> float:
+    """Both methods give upper bounds, so RDP's is taken in the corners where it is the lower."""
+    kinds = _kinds(history)
+    estimate, _ = rdp_epsilon(kinds, delta)
+    if not 0 < estimate < _LARGEST_PLD_EPSILON:
+        return estimate
+    interval = _interval(kinds, estimate)
+    total = None
+    for noise, rate, steps in kinds:
+        part = _step_pld(noise, rate, interval).self_compose(steps)
+        total = part if total is None else total.compose(part)
+    assert total is not None
+    return min(estimate, float(total.get_epsilon_for_delta(delta)))

@@ -1,0 +1,134 @@
+"""Data loaders whose batches can be accounted."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
+
+from fastdp.errors import FastDPError
+from fastdp.privacy.collate import CollateWithEmpty
+from fastdp.privacy.sampling import (
+    DisjointSampler,
+    NotingSampler,
+    PoissonSampler,
+    SplittingSampler,
+    plain_batches,
+)
+
+_SETTINGS = (
+    *("collate_fn", "num_workers", "pin_memory", "timeout", "worker_init_fn", "generator"),
+    *("multiprocessing_context", "prefetch_factor", "persistent_workers", "pin_memory_device"),
+    "in_order",
+)
+
+
+def settings_of(loader: DataLoader) -> dict[str, Any]:
+    return {name: getattr(loader, name) for name in _SETTINGS}
+
+
+def source_of(loader: DataLoader) -> NotingSampler | None:
+    """The sampler that notes the loader's batches, if it has one."""
+    if not isinstance(loader, DataLoader):
+        raise TypeError(f"data_loader must be a DataLoader, not {type(loader).__name__}")
+    sampler = loader.batch_sampler
+    if isinstance(sampler, SplittingSampler):
+        return sampler.source
+    return sampler if isinstance(sampler, NotingSampler) else None
+
+
+def _records(dataset: Any) -> int:
+    if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
+        raise FastDPError(
+            f"{type(dataset).__name__} cannot be sampled, as its records cannot be picked by "
+            "index. Use a dataset with __getitem__ and __len__."
+        )
+    if not len(dataset):
+        raise ValueError("The dataset is empty")
+    return len(dataset)
+
+
+class NotingLoader(DataLoader):
+    """Also notes when each batch reaches the training loop, which workers hide from a sampler."""
+
+    def __init__(
+        self, dataset: Dataset, batch_sampler: NotingSampler | SplittingSampler, **settings: Any
+    ) -> None:
+        if not settings.get("in_order", True):
+            raise ValueError("in_order must be True: steps are matched with batches by their order")
+        collate = settings.pop("collate_fn", None) or default_collate
+        if not isinstance(collate, CollateWithEmpty):
+            collate = CollateWithEmpty(collate, dataset)
+        super().__init__(dataset, batch_sampler=batch_sampler, collate_fn=collate, **settings)
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        source, epoch = source_of(self), None
+        assert source is not None
+        for delivered, batch in enumerate(super().__iter__(), 1):
+            epoch = source.epoch = epoch or source.epoch
+            assert epoch is not None
+            epoch.delivered = delivered
+            if source.on_delivery is not None:
+                source.on_delivery()
+            yield batch
+
+
+class PoissonLoader(NotingLoader):
+    """A `DataLoader` of Poisson batches, which vary in size and may be empty.
+
+    Args:
+        dataset: Each of its items is one record, the unit of privacy.
+        sample_rate: The probability that a record is in a batch.
+        steps: The batches in an epoch, by default `1 / sample_rate`.
+        collate_fn: Any collate function. It is never given an empty list.
+        pad_empty: An empty batch comes as one row of weight zero, for models that need a row.
+        **settings: `DataLoader`'s, such as `num_workers`. A `generator` only seeds the workers.
+    """
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        *,
+        sample_rate: float,
+        steps: int | None = None,
+        collate_fn: Callable[[Any], Any] | None = None,
+        pad_empty: bool = False,
+        **settings: Any,
+    ) -> None:
+        sampler = PoissonSampler(_records(dataset), sample_rate, steps)
+        sampler.pad_empty = pad_empty
+        super().__init__(dataset, sampler, collate_fn=collate_fn, **settings)
+        self._sampler = sampler
+
+    @property
+    def sample_rate(self) -> float:
+        return self._sampler.sample_rate
+
+    @classmethod
+    def from_data_loader(
+        cls, data_loader: DataLoader, *, sample_rate: float | None = None, pad_empty: bool = False
+    ) -> "PoissonLoader":
+        """Keeps the loader's settings. The rate is `1 / len(data_loader)` unless it is given."""
+        batches = _plain(data_loader)
+        loader = cls(
+            data_loader.dataset,
+            sample_rate=1 / len(batches) if sample_rate is None else sample_rate,
+            pad_empty=pad_empty,
+            **settings_of(data_loader),
+        )
+        loader._sampler.nominal_batch_size = batches.batch_size
+        return loader
+
+
+def _plain(loader: DataLoader) -> Any:
+    if not isinstance(loader, DataLoader):
+        raise TypeError(f"data_loader must be a DataLoader, not {type(loader).__name__}")
+    batches = plain_batches(loader.batch_sampler, _records(loader.dataset))
+    if not len(batches):
+        raise ValueError("The loader has no batches: lower batch_size, or turn drop_last off")
+    return batches
+
+
+def disjoint_loader(loader: DataLoader) -> NotingLoader:
+    """The same batches as `loader`, to be accounted without amplification."""
+    sampler = DisjointSampler(_plain(loader))
+    return NotingLoader(loader.dataset, sampler, **settings_of(loader))

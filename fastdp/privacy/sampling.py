@@ -1,0 +1,173 @@
+"""Batch samplers that keep note of what they drew, so that each step can be tied to one draw.
+
+The notes are made where the indices are drawn. That is in the training process and in order,
+however far workers or a trainer read ahead, and also if a trainer rebuilds the loader.
+"""
+
+import dataclasses
+import math
+import os
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from torch.utils.data import BatchSampler, RandomSampler, Sampler, SequentialSampler
+
+from fastdp.errors import FastDPError
+from fastdp.privacy.accountant import count, probability
+
+
+@dataclasses.dataclass(eq=False, frozen=True, slots=True)
+class PhysicalBatch:
+    """A draw, or a part of one. Its first `samples` rows are records and the rest is padding."""
+
+    number: int
+    rows: int
+    samples: int
+    padded: bool
+    ends_draw: bool
+
+
+@dataclasses.dataclass(eq=False)
+class Epoch:
+    """One iteration over a sampler."""
+
+    # Drawn and not yet stepped on, oldest first.
+    waiting: deque[PhysicalBatch] = dataclasses.field(default_factory=deque)
+    # How many batches have reached the training loop; None under a loader that does not tell.
+    delivered: int | None = None
+    # The least σ that has been accounted for this epoch as a whole, where batches are disjoint.
+    accounted_noise: float = math.inf
+    # Set when a part of a draw was dropped, so that the rest must not be stepped on.
+    abandoned: bool = False
+
+
+class NotingSampler(Sampler[list[int]], ABC):
+    mean_batch_size: float
+    # The batch size of the ordinary loader that this sampler stands in for.
+    nominal_batch_size: int | None = None
+    # The iteration that was last advanced.
+    epoch: Epoch | None = None
+    # Whether an empty draw comes as one row of padding.
+    pad_empty = False
+    # Called when a batch reaches the training loop.
+    on_delivery: Callable[[], None] | None = None
+
+    @property
+    def sample_rate(self) -> float | None:
+        """None where the draws are not Poisson samples but split the dataset."""
+        return None
+
+    @abstractmethod
+    def draws(self) -> Iterator[list[int]]: ...
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    def __iter__(self) -> Iterator[list[int]]:
+        return self.physical_batches()
+
+    def physical_batches(self, limit: int | None = None, pad: bool = False) -> Iterator[list[int]]:
+        """Splits each draw evenly into parts of at most `limit` rows; with `pad`, exactly that."""
+        epoch, number = Epoch(), 0
+        for draw in self.draws():
+            parts = max(1, math.ceil(len(draw) / limit)) if limit else 1
+            for part in range(parts):
+                indices = draw[len(draw) * part // parts : len(draw) * (part + 1) // parts]
+                samples = len(indices)
+                rows = limit if pad and limit else max(samples, int(self.pad_empty))
+                padded = pad or rows > samples
+                epoch.waiting.append(
+                    PhysicalBatch(number, rows, samples, padded, part == parts - 1)
+                )
+                self.epoch, number = epoch, number + 1
+                # A record of the batch itself cannot change what a collate function pads to.
+                yield indices + (indices[:1] or [0]) * (rows - samples)
+
+
+class PoissonSampler(NotingSampler):
+    """Puts each record in each batch independently, with probability `sample_rate`.
+
+    The randomness is the operating system's: no seed reaches it. An epoch has `steps` batches, by
+    default `1 / sample_rate`, and some may be empty.
+    """
+
+    def __init__(self, num_samples: int, sample_rate: float, steps: int | None = None) -> None:
+        self.num_samples = count("num_samples", num_samples)
+        self._rate = probability("sample_rate", sample_rate, or_one=True)
+        self.steps = round(1 / self._rate) if steps is None else count("steps", steps)
+        self.mean_batch_size = self.num_samples * self._rate
+
+    @property
+    def sample_rate(self) -> float:
+        """It cannot be changed, as batches that were read ahead are accounted by it."""
+        return self._rate
+
+    def __len__(self) -> int:
+        return self.steps
+
+    def draws(self) -> Iterator[list[int]]:
+        return (self._draw() for _ in range(self.steps))
+
+    def _draw(self) -> list[int]:
+        """The gaps between chosen records are geometric, so the cost follows the batch's size."""
+        if self._rate == 1:
+            return list(range(self.num_samples))
+        chunks, last = [], -1.0
+        while last < self.num_samples:
+            bits = np.frombuffer(_entropy(8 * (int(self.mean_batch_size) + 16)), np.uint64)
+            uniform = ((bits >> np.uint64(11)) + 1.0) * 2.0**-53
+            gaps = np.floor(np.log(uniform) / math.log1p(-self._rate)) + 1
+            chunks.append(last + gaps.cumsum())
+            last = chunks[-1][-1]
+        chosen = np.concatenate(chunks)
+        return chosen[chosen < self.num_samples].astype(np.int64).tolist()
+
+
+def _entropy(size: int) -> bytes:
+    return os.urandom(size)
+
+
+def plain_batches(batch_sampler: object, records: int) -> BatchSampler:
+    """Refuses all but torch's own batches, which hold each record once in an epoch."""
+    sampler: Any = getattr(batch_sampler, "sampler", None)
+    plain = type(sampler) in (SequentialSampler, RandomSampler)
+    once = plain and not getattr(sampler, "replacement", False) and len(sampler) == records
+    if type(batch_sampler) is BatchSampler and once:
+        return batch_sampler
+    culprit = sampler if type(batch_sampler) is BatchSampler else batch_sampler
+    cause = "has no batch_size" if culprit is None else f"draws by a {type(culprit).__name__}"
+    raise FastDPError(
+        f"The loader {cause}, so it is not known to take every record once in an epoch, and its "
+        "sampling rate is unknown. Use DataLoader(dataset, batch_size=...), with a "
+        "torch.utils.data.Subset for a part of the data and with any weights in the loss."
+    )
+
+
+class DisjointSampler(NotingSampler):
+    """Torch's ordinary batches, shuffled or not. They earn no amplification."""
+
+    def __init__(self, batches: BatchSampler) -> None:
+        self._batches = batches
+        self.mean_batch_size = self.nominal_batch_size = batches.batch_size
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def draws(self) -> Iterator[list[int]]:
+        return iter(self._batches)
+
+
+class SplittingSampler(Sampler[list[int]]):
+    """The draws of `source` as physical batches. Their number is random: `len` is an estimate."""
+
+    def __init__(self, source: NotingSampler, limit: int, pad: bool) -> None:
+        self.source, self.limit, self.pad = source, limit, pad
+
+    def __len__(self) -> int:
+        return len(self.source) * math.ceil(self.source.mean_batch_size / self.limit)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        return self.source.physical_batches(self.limit, self.pad)
