@@ -59,5 +59,6 @@ $(VENV)/.dev: $(BUILD_INPUTS) | $(BIN)/python
 # Triton 3.6's interpreter does not run on NumPy 2.4.
 $(OLDEST)/.ready:
 	$(PYTHON) -m venv $(OLDEST)
-	$(OLDEST)/bin/python -m pip install -q 'torch==2.11.*' 'numpy<2.4' pytest scipy cryptography
+	$(OLDEST)/bin/python -m pip install -q 'torch==2.11.*' 'numpy<2.4' pytest scipy cryptography \
+		dp-accounting
 	touch $@

@@ -2,7 +2,6 @@
 
 import argparse
 import copy
-import random
 import statistics
 import time
 
@@ -11,7 +10,8 @@ import torch.nn.functional as F
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 from torch import Tensor, nn
-from tqdm import trange
+from torch.utils.data import TensorDataset
+from tqdm import tqdm
 
 import fastdp
 from fastdp.ops import backends
@@ -20,6 +20,7 @@ EXPECTED_BATCH_SIZE = 256
 NOISE_MULTIPLIER = 2.0
 MAX_GRAD_NORM = 1.0
 LEARNING_RATE = 0.1
+DELTA = 1e-5
 
 
 def load(device: str) -> list[Tensor]:
@@ -36,12 +37,6 @@ def small_cnn() -> nn.Module:
         *(nn.Conv2d(16, 32, 3, stride=2, padding=1), nn.GroupNorm(4, 32), nn.Tanh()),
         *(nn.Flatten(), nn.Linear(512, 10)),
     )
-
-
-def poisson_batch(size: int) -> Tensor:
-    """Each record is drawn independently, with randomness from the operating system."""
-    rate, source = EXPECTED_BATCH_SIZE / size, random.SystemRandom()
-    return torch.tensor([i for i in range(size) if source.random() < rate], dtype=torch.int64)
 
 
 def now(device: str) -> float:
@@ -71,6 +66,11 @@ def main() -> None:
         noise_multiplier=NOISE_MULTIPLIER,
         expected_batch_size=EXPECTED_BATCH_SIZE,
     )
+    loader = fastdp.PoissonLoader(
+        TensorDataset(train_x, train_y), sample_rate=EXPECTED_BATCH_SIZE / len(train_x), steps=steps
+    )
+    accountant = fastdp.Accountant()
+    optimizer.account(loader, accountant)
 
     def private_step(x: Tensor, y: Tensor) -> None:
         optimizer.zero_grad()
@@ -83,9 +83,7 @@ def main() -> None:
         twin_optimizer.step()
 
     seconds: dict[object, list[float]] = {private_step: [], ordinary_step: []}
-    for index in trange(steps, desc="training"):
-        batch = poisson_batch(len(train_x))
-        x, y = train_x[batch], train_y[batch]
+    for index, (x, y) in enumerate(tqdm(loader, desc="training")):
         # Whichever runs first pays for preparing torch's kernels for a new batch size.
         for step in (private_step, ordinary_step)[:: 1 if index % 2 else -1]:
             start = now(device)
@@ -99,6 +97,7 @@ def main() -> None:
     print(
         f"test accuracy: {private:.1%} private (σ={NOISE_MULTIPLIER}), {ordinary:.1%} non-private"
     )
+    print(f"privacy: ε={accountant.get_epsilon(DELTA):.2f} at δ={DELTA:g}, after {steps} steps")
     print(f"backend: {' + '.join(sorted(set(backends.last_used.values())))} on {device}")
     print(
         f"step time: {private_ms:.2f} ms private, {ordinary_ms:.2f} ms non-private "

@@ -74,4 +74,5 @@ def test_the_demo_learns():
     pytest.importorskip("sklearn")
     output = run(sys.executable, "examples/digits.py", "--steps=60", cwd=ROOT, PYTHONPATH=str(ROOT))
     assert float(re.search(r"accuracy: ([\d.]+)% private", output)[1]) > 80
+    assert 3 < float(re.search(r"ε=([\d.]+) at δ=1e-05", output)[1]) < 4
     assert re.search(r"backend: \w+.*\nstep time: .* non-private", output)
