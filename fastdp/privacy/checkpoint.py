@@ -20,7 +20,8 @@ VERSION_KEY, VERSION = "fastdp_checkpoint_version", 1
 def _numpy_numbers() -> Any:
     """Lets NumPy's scalars load: a metric or a σ often is one."""
     kinds = (np.float64, np.float32, np.int64, np.int32, np.bool_)
-    wanted = [np.float64(0).__reduce__()[0], np.dtype, *(type(np.dtype(kind)) for kind in kinds)]
+    wanted: list[Any] = [np.float64(0).__reduce__()[0], np.dtype]
+    wanted += [type(np.dtype(kind)) for kind in kinds]
     # Leaving the context removes its entries, even those that the user had allowed before.
     allowed = torch.serialization.get_safe_globals()
     return torch.serialization.safe_globals([item for item in wanted if item not in allowed])
@@ -88,6 +89,7 @@ def load(path: File, options: dict[str, Any]) -> dict[str, Any]:
             "torch.serialization.add_safe_globals."
         )
     options = {**options, "weights_only": True}
+    file: IO[bytes]
     with contextlib.ExitStack() as stack:
         if isinstance(path, str | os.PathLike):
             name, file = repr(os.fspath(path)), stack.enter_context(open(path, "rb"))

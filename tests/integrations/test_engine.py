@@ -21,7 +21,7 @@ from tests.training import (
 )
 from tests.truth import Lambda, assert_sums, flat_grad, loop
 
-pytestmark = pytest.mark.filterwarnings("ignore:Secure RNG", "ignore:Full backward hook")
+pytestmark = pytest.mark.filterwarnings("ignore:Secure RNG", "ignore:Full back", "ignore:Optimal")
 OURS = "fastdp.integrations.opacus"
 
 
@@ -52,6 +52,8 @@ def test_50_steps_without_noise_follow_opacus(build, mode, reduction):
     engine, model, optimizer, *ghost, loader = make_private(
         model=model, grad_sample_mode=mode, **options
     )
+    for each in (optimizer, peer_optimizer):
+        each.param_groups[0]["lr"] = 0.1 if reduction == "mean" else 0.01
     norms = []
     for x, y in (batch for _ in range(5) for batch in loader):
         (ghost[0] if ghost else criterion)(model(x), y).backward()
@@ -123,7 +125,8 @@ def test_an_opacus_script_runs_with_other_imports():
 
 
 def test_calibration_counts_what_is_spent():
-    engine, model, optimizer, loader = make_private(noise_multiplier=3.0)
+    engine = fastdp.PrivacyEngine(accountant="rdp")
+    _, model, optimizer, loader = make_private(engine, noise_multiplier=3.0)
     train(model, optimizer, loader)
     model, optimizer, loader = engine.make_private_with_epsilon(
         module=model,
@@ -202,7 +205,10 @@ def test_noise_has_its_scale_and_ignores_the_global_seed(secure):
         ({"loader": fastdp.PoissonLoader([1], sample_rate=1)}, ValueError, "expected_batch_size"),
         ({"optimizer": torch.optim.SGD(nn.Linear(1, 1).parameters())}, ValueError, "module's"),
         (
-            {"engine": fastdp.PrivacyEngine(secure_mode=True), "noise_generator": torch.Generator()},
+            {
+                "engine": fastdp.PrivacyEngine(secure_mode=True),
+                "noise_generator": torch.Generator(),
+            },
             ValueError,
             "secure_mode",
         ),

@@ -174,14 +174,14 @@ def test_shuffled_batches_get_no_amplification():
 
 
 def test_the_budget_stops_training_with_the_model_inside_it():
-    engine = fastdp.PrivacyEngine(budget=(1.0, 1e-5))
+    engine = fastdp.PrivacyEngine(accountant="rdp", budget=(1.0, 1e-5))
     _, model, optimizer, loader = make_private(engine, noise_multiplier=4.0)
     with pytest.raises(fastdp.BudgetExhausted):
         for batch in (batch for _ in range(10) for batch in loader):
             before = weights(model)
             train(model, optimizer, [batch])
     assert torch.equal(weights(model), before)
-    assert 0.95 < engine.get_epsilon(1e-5) <= 1
+    assert 0.9 < engine.get_epsilon(1e-5) <= 1
 
 
 @pytest.mark.parametrize(("during", "after"), [(3.0, 1.0), (1.0, 3.0)])

@@ -218,7 +218,9 @@ class PrivacyEngine:
         if generator is None:
             return None
         if self.secure_mode:
-            raise ValueError("noise_generator makes the noise repeatable, which secure_mode forbids")
+            raise ValueError(
+                "noise_generator makes the noise repeatable, which secure_mode forbids"
+            )
         if not isinstance(generator, torch.Generator):
             raise TypeError(f"noise_generator must be a torch.Generator, not {type(generator)}")
         return int(torch.randint(2**63 - 1, (), generator=generator, device=generator.device))
