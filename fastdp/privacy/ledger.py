@@ -33,7 +33,8 @@ class Ledger:
         self._rows = 0
         self._held: list[tuple[nn.Parameter, Tensor]] = []
         self._spans_batches = False
-        self._mask: Tensor | None = None
+        # The batch whose padding the clipper has been told of.
+        self._masked: PhysicalBatch | None = None
         # The sampler may outlive the model, and must not keep it in memory.
         set_mask = weakref.WeakMethod(self._set_mask)
         source.on_delivery = lambda: (method := set_mask()) and method()
@@ -57,13 +58,12 @@ class Ledger:
                 f"backward got {rows} samples{earlier}, but the batch that is due has "
                 f"{batch.rows}, so a batch was reused, skipped, accumulated or drawn elsewhere"
             )
-        if batch.padded:
-            assert self._epoch is not None
-            if self._epoch.delivered != batch.number + 1 or self._clipper._keep is not self._mask:
-                raise _refusal(
-                    "the padding of its batch is unknown, as padded batches must come straight "
-                    "from fastdp's loader, with none skipped or read ahead"
-                )
+        if self._masked is not (batch if batch.padded else None):
+            self._clear_mask()
+            raise _refusal(
+                "the padding of its batch is unknown, as padded batches must come straight from "
+                "fastdp's loader, with none skipped or read ahead"
+            )
         self._restore_sums()
         self._rows += rows
 
@@ -102,6 +102,8 @@ class Ledger:
             assert self._epoch is not None
             self._epoch.abandoned = True
             self._spans_batches = False
+        if self._rows:
+            self._clipper._sums.taint(self._clipper._slots, "was not cleared with the others")
         self._rows = 0
 
     def abandon_draw(self) -> None:
@@ -133,6 +135,7 @@ class Ledger:
         assert self._epoch is not None
         self._epoch.waiting.popleft()
         self._rows, self._spans_batches = 0, not batch.ends_draw
+        self._clear_mask()
 
     def _restore_sums(self) -> None:
         for parameter, grad in self._held:
@@ -143,7 +146,12 @@ class Ledger:
         """Padding must be known before backward starts, so it is set when a batch arrives."""
         epoch = self.source.epoch
         assert epoch is not None and epoch.delivered is not None
-        if self._clipper._keep is self._mask:
-            self._clipper._keep = None
-        if epoch.waiting and (batch := epoch.waiting[0]).padded:
-            self._clipper._keep = self._mask = torch.arange(batch.rows) < batch.samples
+        self._clear_mask()
+        # Padded batches all have one size, so only their timing can tell which one is meant.
+        batch = epoch.waiting[0] if epoch.waiting else None
+        if batch is not None and batch.padded and batch.number == epoch.delivered - 1:
+            self._clipper._keep, self._masked = torch.arange(batch.rows) < batch.samples, batch
+
+    def _clear_mask(self) -> None:
+        if self._masked is not None:
+            self._clipper._keep = self._masked = None

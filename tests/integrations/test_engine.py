@@ -1,6 +1,8 @@
 import copy
 import importlib
 import inspect
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -122,6 +124,15 @@ def script(package):
 def test_an_opacus_script_runs_with_other_imports():
     pytest.importorskip("opacus")
     assert script(OURS) == pytest.approx(script("opacus"), rel=0.01)
+
+
+@pytest.mark.parametrize("page", ["privacy.md", "opacus.md"])
+def test_the_examples_in_the_docs_print_their_epsilon(page, capsys):
+    text = (Path(__file__).parents[2] / "docs" / page).read_text(encoding="utf-8")
+    exec(re.search(r"```python\n(.*?)```", text, re.DOTALL)[1], {})
+    expected = fastdp.Accountant()
+    expected.history = [(1.5, 0.05, 20)]
+    assert float(capsys.readouterr().out) == expected.get_epsilon(1e-5)
 
 
 def test_calibration_counts_what_is_spent():

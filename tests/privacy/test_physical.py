@@ -103,6 +103,13 @@ def test_padded_batches_that_are_read_ahead_or_skipped_are_refused():
                 train(model, optimizer, wrong)
 
 
+def test_padding_never_counts_for_a_model_that_was_not_told_of_it():
+    engine, model, optimizer, loader = make_private()
+    other = make_private(engine, loader=loader)
+    with split(loader, other[2], pad=True) as batches, pytest.raises(FastDPError, match="padding"):
+        train(model, optimizer, batches)
+
+
 def test_it_needs_the_loader_that_the_optimizer_accounts():
     _, _, optimizer, loader = make_private()
     with pytest.raises(FastDPError, match="make_private"):
