@@ -155,8 +155,7 @@ class Accountant:
     ) -> float:
         """The σ at which `steps` more steps bring ε, with what is spent, to just under the target.
 
-        ε ends within `epsilon_tolerance` and within 1% of the target, unless that takes a σ below
-        1/64.
+        σ is at least 1/64. For targets below 100, ε ends within `epsilon_tolerance` and 1%.
         """
         from scipy.optimize import brentq
 

@@ -69,6 +69,10 @@ class NotingSampler(Sampler[list[int]], ABC):
     def __iter__(self) -> Iterator[list[int]]:
         return self.physical_batches()
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has drawn nothing, and belongs to no optimizer."""
+        return {**vars(self), "epoch": None, "on_delivery": None}
+
     def physical_batches(self, limit: int | None = None, pad: bool = False) -> Iterator[list[int]]:
         """Splits each draw evenly into parts of at most `limit` rows; with `pad`, exactly that."""
         epoch, number = Epoch(), 0

@@ -1,5 +1,6 @@
 """A step is accounted if it is of one fresh Poisson batch, and refused otherwise."""
 
+import pickle
 from itertools import islice
 
 import pytest
@@ -42,6 +43,10 @@ def other_loader_alongside(model, optimizer, loader):
     return lambda: train(model, optimizer, (other for _, other in pairs))
 
 
+def copied_loader(model, optimizer, loader):
+    return lambda: train(model, optimizer, pickle.loads(pickle.dumps(loader)))
+
+
 def accumulate(model, optimizer, loader):
     batches = iter(loader)
     backward(model, next(batches))
@@ -73,7 +78,7 @@ def filter_rows(model, optimizer, loader):
 
 
 MISUSES = [reuse, step_twice, other_loader, other_loader_alongside, accumulate, backward_twice]
-MISUSES += [accumulate_across_epochs, skip, no_backward, filter_rows]
+MISUSES += [accumulate_across_epochs, copied_loader, skip, no_backward, filter_rows]
 
 
 @pytest.mark.parametrize("misuse", MISUSES)

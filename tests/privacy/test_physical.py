@@ -84,6 +84,15 @@ def test_a_draw_that_was_left_halfway_does_not_join_the_next(pad, request):
     assert torch.equal(*results)
 
 
+def test_padded_batches_compile_once():
+    graphs = []
+    model = torch.compile(small_model(), backend=lambda graph, _: graphs.append(1) or graph)
+    engine, model, optimizer, loader = make_private(model=model)
+    with split(loader, optimizer, pad=True) as batches:
+        train(model, optimizer, batches)
+    assert (len(graphs), len(engine.accountant)) == (1, 4)
+
+
 def test_losing_the_earlier_parts_of_a_draw_is_refused():
     _, model, optimizer, loader = make_private()
     with split(loader, optimizer) as batches:
