@@ -1,6 +1,6 @@
 """Joins a converted model to a backward pass."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from fastdp import ops
 from fastdp.clipping import graph, outputs, passes, site
+from fastdp.clipping.cuts import find_cuts
 from fastdp.clipping.objective import Objective
 from fastdp.clipping.probe import Prover
 from fastdp.clipping.reductions import ScalarObjective, find_reductions, refusal
@@ -18,7 +19,7 @@ from fastdp.errors import FastDPError
 from fastdp.kernels.numerics import wide
 from fastdp.nn.attachment import Attachment
 from fastdp.nn.convert import check_model, convert
-from fastdp.nn.inspection import inspect_model
+from fastdp.nn.inspection import extra_members, inspect_model
 from fastdp.ops.checks import positive
 
 
@@ -45,12 +46,17 @@ def _routes_by_layer(model: nn.Module, routes: str | Mapping[str, str] | None) -
     return dict(routes or {})
 
 
-def _checked_keep(keep: Tensor | None, samples: int) -> Tensor | None:
-    if keep is not None and not (isinstance(keep, Tensor) and keep.dtype == torch.bool):
-        raise TypeError("keep must be a bool tensor [B]")
-    if keep is not None and keep.shape != (samples,):
-        raise ValueError(f"keep has shape {list(keep.shape)}, but there are {samples} samples")
-    return keep
+def _kept_by_all(masks: list[Tensor | None], samples: int) -> Tensor | None:
+    kept = None
+    for keep in masks:
+        if keep is None:
+            continue
+        if not isinstance(keep, Tensor) or keep.dtype != torch.bool:
+            raise TypeError("keep must be a bool tensor [B]")
+        if keep.shape != (samples,):
+            raise ValueError(f"keep has shape {list(keep.shape)}, but there are {samples} samples")
+        kept = keep if kept is None else kept & keep.to(kept.device)
+    return kept
 
 
 class Clipper:
@@ -71,6 +77,8 @@ class Clipper:
             underflow. The clipper applies it and takes it out again: pass unscaled losses.
         routes: Overrides the plan with "ghost", "keep" or "stream", for every layer that has that
             route or as a mapping from layer names.
+        extra_parameters: Trainable tensors that the model does not hold, such as masks that reach
+            it through `torch.func.functional_call`. A mapping gives them names.
     """
 
     def __init__(
@@ -83,6 +91,7 @@ class Clipper:
         loss_reduction: str = "mean",
         loss_scale: float = 1.0,
         routes: str | Mapping[str, str] | None = None,
+        extra_parameters: Iterable[Tensor] | Mapping[str, Tensor] = (),
     ) -> None:
         check_model(model)
         self.max_grad_norm = max_grad_norm
@@ -91,6 +100,7 @@ class Clipper:
         self._two_pass = _one_of("schedule", schedule, ("one_pass", "two_pass")) == "two_pass"
         self._loss_reduction = _one_of("loss_reduction", loss_reduction, ("mean", "sum"))
         self._slots = Slots(site.new_channel(), _routes_by_layer(model, routes))
+        self._extras = extra_members(extra_parameters)
         members = inspect_model(model)
 
         self._model = convert(model)
@@ -101,7 +111,7 @@ class Clipper:
         self._watch(members)
         self._prover = Prover()
         self._norms: Tensor | None = None
-        # The `keep` of every backward that is not given one.
+        # Marks the padding of the batch at hand, on top of any `keep`.
         self._keep: Tensor | None = None
         # Each is told the number of samples before a backward writes, and may refuse it.
         self._observers: list[Callable[[int], None]] = []
@@ -167,13 +177,16 @@ class Clipper:
         self._watch(inspect_model(self._model))
 
     def _watch(self, members: list[Member]) -> None:
-        unguarded = self._slots.update(members)
+        unguarded = self._slots.update(members + self._extras)
+        if unguarded and self._attachment is not None:
+            self._attachment.wake()
         self._sums.taint(unguarded, "dates from before the Clipper knew it, so it is not clipped")
 
     def _mark_outputs(self, model: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
-        if not torch.compiler.is_compiling() and torch.is_grad_enabled():
+        if not torch.compiler.is_compiling() and torch.is_grad_enabled() and self._attachment:
             batches = (x.shape[0] for x in outputs.tensors_in(*args, *kwargs.values()) if x.dim())
-            call = outputs.ForwardCall(next(batches, None), self._scalar_backward)
+            run = self._attachment.interceptor.run_in_loss
+            call = outputs.ForwardCall(next(batches, None), self._scalar_backward, run)
             outputs.mark(outputs.tensors_in(output), frozenset([call]))
 
     def _scalar_backward(
@@ -204,26 +217,42 @@ class Clipper:
             observer(samples)
 
     def _clip(self, objective: Objective, keep: Tensor | None = None) -> None:
-        keep = _checked_keep(self._keep if keep is None else keep, objective.samples)
+        assert self._attachment is not None
+        attachment = self._attachment
+        if attachment.interceptor.needed_in_backward:
+            objective.recomputation = attachment.interceptor
+        try:
+            self._run_passes(objective, keep)
+        except FastDPError:
+            # Perhaps the model has begun to do something that only interception can follow.
+            attachment.wake()
+            raise
+        if objective.samples > 1 and not self._extras:
+            attachment.rest()
+
+    def _run_passes(self, objective: Objective, keep: Tensor | None) -> None:
+        keep = _kept_by_all([keep, self._keep], objective.samples)
         self._sums.check()
         objective.check_leaves()
         if not self._prover.covers(objective):
             graph.refuse_reentrant_checkpoints(objective.survey)
         with torch.no_grad():
             self._prover.prove(objective)
+            proven = passes.Proven(objective, self._prover, find_cuts(objective))
             if self._two_pass:
-                squares = passes.NormPass(objective).run()
+                squares = passes.NormPass(proven).run()
                 factors, norms = self._factors(list(squares.values()), objective, keep)
                 self._announce(objective.samples)
                 with self._sums.writing(self._slots):
-                    passes.SumPass(objective, self._sums, factors, squares).run()
+                    passes.SumPass(proven, self._sums, factors, squares).run()
             else:
-                records = passes.RecordPass(objective).run()
+                records = passes.RecordPass(proven).run()
                 with torch._C._AutoDispatchBelowAutograd():
                     factors, norms = self._factors(passes.squared_norms(records), objective, keep)
                     self._announce(objective.samples)
                     with self._sums.writing(self._slots):
                         self._sums.add(records, factors)
+            self._sums.start(objective.reached.values())
             objective.write_input_grads()
         self._norms = norms
 

@@ -254,5 +254,7 @@ def test_padding_samples_add_nothing(schedule):
     clipper = fastdp.Clipper(model, truth.middle_bound, schedule=schedule)
     with pytest.raises(ValueError, match="5 samples"):
         clipper.backward(wavy_losses(model, ids), keep[:4])
-    clipper.backward(wavy_losses(model, ids), keep)
+    # Padding by a BatchMemoryManager counts on top of the user's own mask.
+    clipper._keep = torch.arange(5) < 4
+    clipper.backward(wavy_losses(model, ids), keep | ~clipper._keep)
     assert_sums(model, truth, truth.middle_bound)

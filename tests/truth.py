@@ -51,6 +51,10 @@ def stock_copy(model):
     return model
 
 
+def _rows(grads):
+    return grads.reshape(len(grads), -1)
+
+
 class Loop(NamedTuple):
     grads: dict  # Name to [B, *shape].
     norms: torch.Tensor
@@ -75,7 +79,7 @@ def loop(model, inputs, losses_fn=wavy_losses, dtype=torch.float64):
         for name, p in trainable.items():
             grads[name].append(torch.zeros_like(p) if p.grad is None else p.grad.to_dense())
     grads = {name: torch.stack(parts).double() for name, parts in grads.items()}
-    return Loop(grads, torch.cat([g.flatten(1) for g in grads.values()], 1).norm(dim=1))
+    return Loop(grads, torch.cat([_rows(g) for g in grads.values()], 1).norm(dim=1))
 
 
 def assert_sums(model, truth, bound, tolerance=TOLERANCE[torch.float32], stock=None):
@@ -89,8 +93,8 @@ def assert_sums(model, truth, bound, tolerance=TOLERANCE[torch.float32], stock=N
         found = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
         error = (found.cpu().double() - torch.tensordot(factors, grads, 1)).norm()
         # The second term allows for gradients that are zero but for rounding.
-        scale = factors @ (grads.flatten(1).norm(dim=1) + 0.02 * truth.norms)
-        own = factors @ (stock.grads[name] - grads).flatten(1).norm(dim=1) if stock else 0
+        scale = factors @ (_rows(grads).norm(dim=1) + 0.02 * truth.norms)
+        own = factors @ _rows(stock.grads[name] - grads).norm(dim=1) if stock else 0
         assert error <= tolerance * scale + 2 * own, f"{name} is off by {error / scale:.1e}"
 
 
@@ -108,6 +112,27 @@ def assert_matches_loop(model, inputs, losses_fn=wavy_losses, **options):
             clipper.norms.cpu().double(), truth.norms, rtol=4 * tolerance, atol=0
         )
     return clipper
+
+
+def assert_matches_at_sizes(
+    model, draw, sizes=((4, 4), (3, 5), (6, 2), (1, 3), (4, 4)), losses_fn=wavy_losses, **options
+):
+    """One clipper for `draw(B, T)` of each size. They are equal at first, which misleads most."""
+    model.double()
+    clipper = fastdp.Clipper(model, 1.0, **options)
+    for size in sizes:
+        inputs = [x.double() if x.is_floating_point() else x for x in draw(*size)]
+        truth = loop(model, inputs, losses_fn)
+        clipper.max_grad_norm = truth.middle_bound
+        model.zero_grad()
+        clipper.backward(losses_fn(model, *inputs))
+        assert_sums(model, truth, truth.middle_bound, TOLERANCE[torch.float64])
+        torch.testing.assert_close(clipper.norms, truth.norms, rtol=1e-9, atol=0)
+    return clipper
+
+
+def routes_of(clipper):
+    return {entry.parameter: entry.route for entry in clipper.plan}
 
 
 def flat_grad(model):

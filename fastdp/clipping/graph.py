@@ -1,58 +1,80 @@
 """Reads the autograd graph behind the losses before any of it runs."""
 
 import functools
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
-from fastdp.clipping.site import Site
+from fastdp.clipping.site import LEAF, SiteNode
 from fastdp.errors import FastDPError
-
-_LEAF: Any = torch._C._functions.AccumulateGrad
-_SITE: Any = Site._backward_cls
 
 
 class Survey(NamedTuple):
     """`links` holds the kinds of each two nodes that meet: a new pair means a new computation."""
 
     leaves: list[Tensor]
+    sites: list[SiteNode]
     links: set[tuple[object, object]]
 
 
+def operation(node: Any) -> str:
+    """Such as "Mul" for `MulBackward0`."""
+    return node.name().rpartition("::")[2].partition("Backward")[0]
+
+
+def is_compiled(node: Any) -> bool:
+    """Sites inside a compiled graph have no nodes of their own."""
+    return type(node).__name__ == "CompiledFunctionBackward"
+
+
+def behind(heads: Iterable[Any]) -> list[Any]:
+    """`heads`, and every node that they lead to."""
+    found = dict.fromkeys(heads)
+    waiting = list(found)
+    while waiting:
+        for child, _ in waiting.pop().next_functions:
+            if child is not None and child not in found:
+                found[child] = None
+                waiting.append(child)
+    return list(found)
+
+
 @functools.cache
-def _axes_attributes(kind: object) -> list[str]:
+def _axes_attributes(kind: object) -> list[str] | None:
+    """None for a site."""
+    if getattr(kind, "is_site", False):
+        return None
     return [name for name in dir(kind) if name.startswith("_saved_dim")]
 
 
-def _kind(node: Any) -> object:
-    """A site is known by its weight; any other node by its type and the axes that it works on."""
-    kind: object = type(node)
-    if kind is _SITE:
-        return id(node.parameters[0])
-    names = _axes_attributes(kind)
-    return (kind, *[getattr(node, name) for name in names]) if names else kind
-
-
 def survey(root: Tensor) -> Survey:
-    first: Any = root.grad_fn
-    if first is None:
-        return Survey([root], set())
-    found = Survey([], {(None, _kind(first))})
-    seen, waiting = {first}, [(first, _kind(first))]
+    """A site is known by its key; any other node by its type and the axes that it works on."""
+    if root.grad_fn is None:
+        return Survey([root], [], set())
+    found = Survey([], [], set())
+    kinds: dict[Any, object] = {}
+    waiting: list[tuple[object, Any]] = [(None, ((root.grad_fn, 0),))]
     while waiting:
-        node, kind = waiting.pop()
-        for child, _ in node.next_functions:
-            if child is None:
+        parent, edges = waiting.pop()
+        for node, _ in edges:
+            if node is None:
                 continue
-            child_kind = _kind(child)
-            found.links.add((kind, child_kind))
-            if child not in seen:
-                seen.add(child)
-                if child_kind is _LEAF:
-                    found.leaves.append(child.variable)
+            kind: Any = kinds.get(node)
+            if kind is None:
+                kind = type(node)
+                names = _axes_attributes(kind)
+                if names is None:
+                    kind = node.key
+                    found.sites.append(node)
+                elif names:
+                    kind = (kind, *[getattr(node, name) for name in names])
+                kinds[node] = kind
+                if kind is LEAF:
+                    found.leaves.append(node.variable)
                 else:
-                    waiting.append((child, child_kind))
+                    waiting.append((kind, node.next_functions))
+            found.links.add((parent, kind))
     return found
 
 

@@ -16,10 +16,13 @@ from fastdp.clipping.reductions import refusal
 
 @dataclasses.dataclass(eq=False, slots=True)
 class ForwardCall:
-    """`backward` takes the loss and all the calls behind it, and says whether it clipped."""
+    """One call of a model with a clipper."""
 
     samples: int | None
+    # Takes the loss and all the calls behind it, and says whether it clipped.
     backward: Callable[[Tensor, frozenset["ForwardCall"], dict[str, Any]], bool]
+    # Runs a torch function, with sites for the parameters that the loss uses.
+    run: Callable[[Any, Any, dict[str, Any]], Any]
 
 
 _ATOMS = frozenset({type(None), bool, int, float, str, torch.Size, torch.dtype, torch.device})
@@ -71,12 +74,11 @@ class ModelOutput(Tensor):
                 if others:
                     raise refusal("it is several tensors")
                 return None if _backward(loss, kwargs) else func(*args, **kwargs)
-            result = func(*args, **kwargs)
-            if changed := tensors_in(args[0] if func is Tensor.__setitem__ else result):
-                calls: frozenset[ForwardCall] = frozenset()
-                for source in tensors_in(*args, *kwargs.values()):
-                    calls = calls.union(source.__dict__.get("_calls", ()))
-                mark(changed, calls)
+            calls: frozenset[ForwardCall] = frozenset()
+            for source in tensors_in(*args, *kwargs.values()):
+                calls = calls.union(source.__dict__.get("_calls", ()))
+            result = next(iter(calls)).run(func, args, kwargs) if calls else func(*args, **kwargs)
+            mark(tensors_in(args[0] if func is Tensor.__setitem__ else result), calls)
             return result
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]

@@ -1,132 +1,172 @@
 """The passes that turn records into clip factors and sums."""
 
 from abc import ABC, abstractmethod
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from fastdp import ops
+from fastdp.clipping.chains import Chains
+from fastdp.clipping.cuts import Cuts
+from fastdp.clipping.layouts import SILENT
+from fastdp.clipping.merging import merge
 from fastdp.clipping.objective import Objective
-from fastdp.clipping.records import KeptRecord, Record, merge
+from fastdp.clipping.probe import Prover
+from fastdp.clipping.records import KeptRecord, Record
+from fastdp.clipping.routes import SLOW
+from fastdp.clipping.site import Edge, SiteNode, Visit
 from fastdp.clipping.slots import Slot
 from fastdp.clipping.sums import GradientSums
 from fastdp.errors import FastDPError
 
 
-class Pass(ABC):
-    """Receives the records of one backward pass."""
+class Proven(NamedTuple):
+    """A graph whose sites all have their layouts."""
 
-    def __init__(self, objective: Objective) -> None:
-        self.objective = objective
-
-    def receive(self, parameter: Tensor, record: Record, output_grads: Tensor) -> None:
-        slot = self.objective.reached.get(id(parameter))
-        if slot is None:
-            raise FastDPError(
-                f"A DP layer used a parameter of shape {list(parameter.shape)} that it no longer "
-                "holds. Do not swap parameters between the forward and the backward pass."
-            )
-        if output_grads.shape[0] != self.objective.samples:
-            raise FastDPError(
-                f"The layer of parameter {slot.name!r} has an output of shape "
-                f"{list(output_grads.shape)} for {self.objective.samples} samples: its rows are "
-                "not batch-first. Time-major, folded and broadcast inputs are not supported. Give "
-                "the layer an input [B, ...] (expand shared position ids to [B, T]), or freeze it."
-            )
-        if parameter.numel():
-            # Nothing here is differentiated, and the ops' autograd wrappers cost microseconds.
-            with torch._C._AutoDispatchBelowAutograd():
-                self.take(slot, record, output_grads)
-
-    @abstractmethod
-    def take(self, slot: Slot, record: Record, output_grads: Tensor) -> None: ...
+    objective: Objective
+    prover: Prover
+    cuts: Cuts
 
 
-class _RoutingPass(Pass):
-    """Routes each parameter's record, after merging those of a parameter with several sites."""
+class _Shelf:
+    """Holds records, and notices if their tensors are changed meanwhile."""
 
-    def __init__(self, objective: Objective) -> None:
-        super().__init__(objective)
-        self._waiting: dict[Slot, list[Record]] = {}
-        self._versions: list[tuple[Slot, Tensor, int]] = []
+    def __init__(self) -> None:
+        self.held: dict[Slot, list[tuple[Record, list[int]]]] = {}
 
-    @abstractmethod
-    def use(self, slot: Slot, record: Record) -> None: ...
+    def put(self, slot: Slot, record: Record) -> None:
+        self.held.setdefault(slot, []).append((record, [t._version for t in record.tensors]))
 
-    def take(self, slot: Slot, record: Record, output_grads: Tensor) -> None:
-        if slot.shared:
-            self._hold(slot, record)
-        else:
-            self.use(slot, self._route(slot, [record]))
-
-    def _route(self, slot: Slot, records: list[Record]) -> Record:
-        record = merge(records, slot.wanted_route)
-        if self.objective.samples:
-            slot.planned = record.route, record.bytes_per_sample
-        return record
-
-    def _hold(self, slot: Slot, record: Record) -> None:
-        self._waiting.setdefault(slot, []).append(record)
-        self._versions += [(slot, tensor, tensor._version) for tensor in record.tensors]
-
-    def _released(self) -> dict[Slot, list[Record]]:
-        for slot, tensor, version in self._versions:
-            if tensor._version != version:
+    def take(self, slot: Slot) -> list[Record]:
+        held = self.held.pop(slot)
+        for record, versions in held:
+            if versions != [tensor._version for tensor in record.tensors]:
                 raise FastDPError(
                     f"The output gradient of the layer of parameter {slot.name!r} was changed in "
                     "place while fastdp held it. Have the hook or autograd.Function that does so "
                     "return a new tensor."
                 )
-        waiting, self._waiting, self._versions = self._waiting, {}, []
-        return waiting
+        return [record for record, _ in held]
 
 
-class RecordPass(_RoutingPass):
+class Pass(ABC):
+    """Receives the records of one backward pass, and makes one of those of each parameter."""
+
+    last = True
+
+    def __init__(self, proven: Proven) -> None:
+        self.proven, self.objective = proven, proven.objective
+        self._chains = Chains(self.objective.samples, self._wait)
+        self._waiting = _Shelf()
+
+    @abstractmethod
+    def use(self, slot: Slot, record: Record) -> None:
+        """Is called once for each parameter, unless a compiled graph has hidden a second use."""
+
+    def visit(self, site: SiteNode, grads: Tensor | None) -> Visit:
+        layout = None if site.layout is SILENT else site.layout
+        if not self.proven.cuts.chained:
+            return Visit(grads, layout)
+        if self._chains.is_pulling(site):
+            return Visit(None)
+        # In a chain, a custom function turns the missing gradient into zeros.
+        return Visit(None if site.layout is None else grads, layout, self._chains.pulled(site))
+
+    def passes_on(self, site: SiteNode) -> bool:
+        return site in self.proven.cuts.passing
+
+    def deliver(self, edge: Edge, record: Record) -> None:
+        self._chains.deliver(edge, record)
+
+    def deliver_compiled(self, parameter: Tensor, record: Record, grads: Tensor) -> None:
+        layout = self.proven.prover.compiled_layout(self.objective, parameter, record, grads)
+        if layout is not SILENT:
+            self._wait(parameter, record if layout.one_row_each else record.grouped(layout))
+            # Autograd reaches the parameter only after the whole graph, too late to save memory.
+            if not (slot := self.objective.slot(parameter)).shared:
+                self._release(slot)
+
+    def arrive(self, parameter_id: int, grad: Tensor | None) -> None:
+        if self._chains.is_pulling(parameter_id):
+            return
+        slot = self.objective.reached[parameter_id]
+        if grad is not None and parameter_id not in self.proven.cuts.chained:
+            raise self.objective.stray(slot.parameter)
+        self._release(slot)
+
+    def _backward(self) -> None:
+        try:
+            self.objective.backward(self)
+        finally:
+            self._chains.close()
+        for slot in list(self._waiting.held):
+            self._release(slot)
+
+    def _wait(self, parameter: Tensor, record: Record) -> None:
+        if parameter.numel():
+            self._waiting.put(self.objective.slot(parameter), record)
+
+    def _release(self, slot: Slot) -> None:
+        if slot in self._waiting.held:
+            # Nothing here is differentiated, and the ops' autograd wrappers cost microseconds.
+            with torch._C._AutoDispatchBelowAutograd():
+                self.use(slot, self._merged(slot, self._waiting.take(slot)))
+
+    def _merged(self, slot: Slot, records: list[Record]) -> Record:
+        record = merge(records, slot.wanted_route)
+        route = SLOW if self._chains.is_slowed(slot.parameter) else record.route
+        slot.planned = route, record.bytes_per_sample
+        return record
+
+
+class RecordPass(Pass):
     """The only pass of the one-pass schedule."""
 
+    def __init__(self, proven: Proven) -> None:
+        super().__init__(proven)
+        self._records = _Shelf()
+
     def use(self, slot: Slot, record: Record) -> None:
-        self._hold(slot, record)
+        self._records.put(slot, record)
 
     def run(self) -> dict[Slot, Record]:
-        self.objective.backward(self.receive, last=True)
+        self._backward()
         records = {}
-        for slot, held in self._released().items():
+        for slot in list(self._records.held):
+            held = self._records.take(slot)
             slot.shared |= len(held) > 1
-            records[slot] = self._route(slot, held) if slot.shared else held[0]
+            records[slot] = self._merged(slot, held) if len(held) > 1 else held[0]
         return records
 
 
-class NormPass(_RoutingPass):
+class NormPass(Pass):
     """The first of two passes."""
 
-    def __init__(self, objective: Objective) -> None:
-        super().__init__(objective)
-        self._parts: list[tuple[Slot, Tensor]] = []
+    last = False
+
+    def __init__(self, proven: Proven) -> None:
+        super().__init__(proven)
+        self._squares: dict[Slot, Tensor] = {}
+        self._incomplete = False
 
     def use(self, slot: Slot, record: Record) -> None:
-        self._parts.append((slot, record.squared_norms()))
+        if slot in self._squares:
+            slot.shared = self._incomplete = True
+        self._squares[slot] = record.squared_norms()
 
     def run(self) -> dict[Slot, Tensor]:
-        self.objective.backward(self.receive)
-        for slot, held in self._released().items():
-            self.use(slot, self._route(slot, held))
-        seen = set()
-        for slot, _ in self._parts:
-            slot.shared |= slot in seen
-            seen.add(slot)
-        if len(seen) < len(self._parts):
-            # A record was dropped before its parameter turned out to have another site.
-            return NormPass(self.objective).run()
-        return dict(self._parts)
+        self._backward()
+        return NormPass(self.proven).run() if self._incomplete else self._squares
 
 
-class SumPass(_RoutingPass):
+class SumPass(Pass):
     """The second of two passes."""
 
     def __init__(
-        self, objective: Objective, sums: GradientSums, factors: Tensor, first: dict[Slot, Tensor]
+        self, proven: Proven, sums: GradientSums, factors: Tensor, first: dict[Slot, Tensor]
     ) -> None:
-        super().__init__(objective)
+        super().__init__(proven)
         self._sums, self._factors, self._first = sums, factors, first
 
     def use(self, slot: Slot, record: Record) -> None:
@@ -137,9 +177,7 @@ class SumPass(_RoutingPass):
         self._sums.add({slot: record}, self._factors.to(shrink.device) * shrink)
 
     def run(self) -> None:
-        self.objective.backward(self.receive, last=True)
-        for slot, held in self._released().items():
-            self.use(slot, self._route(slot, held))
+        self._backward()
 
 
 def squared_norms(records: dict[Slot, Record]) -> list[Tensor]:

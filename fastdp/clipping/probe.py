@@ -1,76 +1,91 @@
-"""Proves that row i of every site belongs to sample i, and to no other.
+"""Gives every site its layout: from memory, or by running backward for halves of the batch."""
 
-The gradient of a row is exactly zero unless a loss that depends on it is switched on. Each sample
-is switched on in its own half of m passes. No such half contains another, so for any two samples
-some pass has the one on and the other off, and a row that answers while its sample is off belongs
-to another one. About log₂B + 3 passes decide all pairs.
-"""
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
 
-import itertools
-import math
-from typing import NamedTuple
-
-import torch
 from torch import Tensor
 
+from fastdp.clipping import layouts
+from fastdp.clipping.answers import Answer, Reading, halves, repeats
+from fastdp.clipping.layouts import SILENT, Layout, Pattern, Ragged, Regular
 from fastdp.clipping.objective import Objective, outside_the_model
-from fastdp.clipping.passes import Pass
 from fastdp.clipping.records import Record
+from fastdp.clipping.regrouping import Regrouping
+from fastdp.clipping.site import Edge, SiteNode, Visit
 from fastdp.clipping.slots import Slot
 from fastdp.errors import FastDPError
 
-# About this many entries of each site's gradient are compared between passes.
-_EXCERPT = 256
-# Far above the rounding of kernels that are not deterministic, far below a new dropout mask.
-_REPEAT_TOLERANCE = 0.1
 
+class CompiledSite(NamedTuple):
+    """Stands for a site that has no node. Its records come with axis 0 as the rows."""
 
-def halves(samples: int) -> Tensor:
-    """Which samples are on in each pass: bool `[m, B]`."""
-    passes = next(m for m in itertools.count(2) if math.comb(m, m // 2) >= samples)
-    choices = itertools.islice(itertools.combinations(range(passes), passes // 2), samples)
-    switched_on = torch.tensor(list(choices), device="cpu")
-    masks = torch.zeros(samples, passes, dtype=torch.bool, device="cpu")
-    return masks.scatter_(1, switched_on, True).T
-
-
-class _Answer(NamedTuple):
+    key: Hashable
+    occurrence: int
+    shape: tuple[int, ...]
     slot: Slot
-    rows: Tensor  # Bool [B]: which rows have a gradient.
-    excerpt: Tensor  # [B, n]: some entries of each.
+    on_data: bool = True
+
+    @property
+    def leaves(self) -> tuple[Tensor]:
+        return (self.slot.parameter,)
 
 
-class ProbePass(Pass):
+def _compiled_key(parameter: Tensor, record: Record, grads: Tensor) -> Hashable:
+    return id(parameter), type(record), grads.dim()
+
+
+class ProbePass:
+    """Notes which rows have a gradient, also in what may turn out to be a chain."""
+
+    last = False
+
     def __init__(self, objective: Objective) -> None:
-        super().__init__(objective)
-        self._answers: list[_Answer] = []
+        self._objective = objective
+        self._answers: dict[Any, Answer] = {}
+        self._counts: Counter[Hashable] = Counter()
 
-    def take(self, slot: Slot, record: Record, output_grads: Tensor) -> None:
-        # A sample that holds NaN answers with NaN even when it is off, which shows nothing.
-        rows = output_grads.nan_to_num(0, 0, 0).flatten(1)
-        excerpt = rows[:, :: rows.numel() // _EXCERPT | 1].to("cpu", copy=True)
-        self._answers.append(_Answer(slot, rows.any(1).cpu(), excerpt))
+    def visit(self, site: SiteNode, grads: Tensor | None) -> Visit:
+        if grads is not None and grads.numel():
+            self._answers[site] = Answer.of(grads, site.row_axes)
+        return Visit(grads)
 
-    def _mixes(self, only: Tensor) -> bool:
-        return any(answer.rows[~only].any() for answer in self._answers)
+    def passes_on(self, site: SiteNode) -> bool:
+        return True
 
-    def run(self, only: Tensor | None = None) -> list[_Answer]:
-        self.objective.backward(self.receive, only=only)
-        if only is not None:
-            for leaf, grad in self.objective.input_grads:
-                if grad[~only].nan_to_num(0, 0, 0).any() and not self._mixes(only):
-                    raise outside_the_model(leaf)
-        return sorted(self._answers, key=lambda answer: id(answer.slot))
+    def deliver(self, edge: Edge, record: Record) -> None:
+        raise AssertionError("the probe asks for no records")
+
+    def deliver_compiled(self, parameter: Tensor, record: Record, grads: Tensor) -> None:
+        key = _compiled_key(parameter, record, grads)
+        self._counts[key] += 1
+        site = CompiledSite(key, self._counts[key], grads.shape, self._objective.slot(parameter))
+        if grads.numel():
+            self._answers[site] = Answer.of(grads, 1)
+
+    def arrive(self, parameter_id: int, grad: Tensor | None) -> None:
+        """The pass that follows refuses a stray gradient."""
+
+    def run(self, only: Tensor | None, leaves: Sequence[Tensor] | None) -> dict[Any, Answer]:
+        self._objective.backward(self, only=only, leaves=leaves)
+        return self._answers
 
 
 class Prover:
-    """Remembers what has been proven, and probes when a batch goes beyond that."""
+    """Remembers what has been proven, and probes whatever a batch has beyond that."""
 
     def __init__(self) -> None:
         self._links: set[tuple[object, object]] = set()
         self._largest_batch = 0
-        # Sites that had no gradient to show, and zero weights that let none through.
-        self._silent: set[Slot] = set()
+        # By key: the patterns that no probe has ruled out, for the sites that keep their layout.
+        self._patterns: dict[Hashable, set[Pattern]] = {}
+        self._proven: set[Hashable] = set()
+        # The keys of sites in chains, and of those that had no gradient to show.
+        self._chained: set[Hashable] = set()
+        self._silent: set[Hashable] = set()
+        # Compiled sites that are not proven, with the layout to assume meanwhile.
+        self._assumed: dict[Hashable, tuple[Slot, set[Pattern]]] = {}
+        # Zero weights, which let no gradient through.
         self._blocking: set[Slot] = set()
 
     def covers(self, objective: Objective) -> bool:
@@ -78,58 +93,188 @@ class Prover:
         return objective.survey.links <= self._links
 
     def prove(self, objective: Objective) -> None:
-        if objective.samples < 2:
+        sites, samples = objective.survey.sites, objective.samples
+        if samples < 2:
+            for site in sites:
+                empty = samples == 0 or 0 in site.shape
+                site.layout = SILENT if empty else Regular(0, 1, 1, site.shape[0])
             return
         # A small batch can hide mixing that a much larger one shows.
-        known = self.covers(objective) and objective.samples <= 2 * self._largest_batch
-        if known and not self._has_woken(objective):
+        if not self.covers(objective) or samples > 2 * self._largest_batch or self._woke(objective):
+            self._probe(objective, sites, None)
+            self._links |= objective.survey.links
+            self._largest_batch = max(self._largest_batch, samples)
             return
-        self._probe(objective)
-        self._links |= objective.survey.links
-        self._largest_batch = max(self._largest_batch, objective.samples)
+        doubtful = [site for site in sites if not self._recall(site, samples)]
+        if not (doubtful or self._assumed):
+            return
+        assumed = {key: slot for key, (slot, _) in self._assumed.items()}
+        assumed = {
+            key: slot for key, slot in assumed.items() if id(slot.parameter) in objective.reached
+        }
+        leaves = {id(leaf): leaf for site in doubtful for leaf in site.leaves}
+        leaves.update((id(slot.parameter), slot.parameter) for slot in assumed.values())
+        keys = {site.key for site in doubtful} | assumed.keys()
+        if keys <= self._silent:
+            answers = ProbePass(objective).run(None, list(leaves.values())) if keys else {}
+            if all(answer.is_silent for site, answer in answers.items() if site.key in keys):
+                for site in doubtful:
+                    site.layout = SILENT
+                return
+        self._probe(objective, doubtful, list(leaves.values()))
 
-    def _has_woken(self, objective: Objective) -> bool:
-        if not (self._silent or self._blocking):
-            return False
-        present = set(objective.reached.values())
-        if any(slot.parameter.any() for slot in self._blocking & present):
-            return True
-        if not self._silent & present:
-            return False
-        answers = ProbePass(objective).run()
-        return any(answer.slot in self._silent and answer.rows.any() for answer in answers)
+    def compiled_layout(
+        self, objective: Objective, parameter: Tensor, record: Record, grads: Tensor
+    ) -> Layout:
+        if objective.samples == 0 or not grads.numel():
+            return SILENT
+        if objective.samples == 1:
+            return Regular(0, 1, 1, len(grads))
+        key = _compiled_key(parameter, record, grads)
+        if key in self._silent and len(grads) != objective.samples:
+            return SILENT
+        patterns = self._assumed[key][1] if key in self._assumed else self._patterns.get(key, set())
+        if len(patterns) > 1 and Pattern(0, 1, 0) in patterns and Pattern(0, 0, 1) not in patterns:
+            # It is too late to probe, and a sample's rows that lay together are taken to stay so.
+            patterns = {Pattern(0, 1, 0)}
+        fits = sorted(filter(None, (p.fit(grads.shape, objective.samples) for p in patterns)))
+        if not fits or fits[0] != fits[-1]:
+            self._links.clear()
+            raise FastDPError(
+                f"In the compiled layer of parameter {objective.slot(parameter).name!r}, the rows "
+                f"{list(grads.shape)} do not follow a known layout for {objective.samples} "
+                "samples. Run the step again, or leave this layer out of torch.compile."
+            )
+        return fits[0]
 
-    def _probe(self, objective: Objective) -> None:
+    def _recall(self, site: SiteNode, samples: int) -> bool:
+        site.layout = None
+        if 0 in site.shape:
+            site.layout = SILENT
+        elif site.key in self._proven:
+            site.layout = layouts.only_fit(self._patterns[site.key], site.shape, samples)
+        return site.layout is not None or site.key in self._chained
+
+    def _woke(self, objective: Objective) -> bool:
+        present = (slot for slot in self._blocking if id(slot.parameter) in objective.reached)
+        return any(slot.parameter.any() for slot in present)
+
+    def _probe(
+        self, objective: Objective, wanted: list[SiteNode], leaves: list[Tensor] | None
+    ) -> None:
         masks = halves(objective.samples)
-        passes = [ProbePass(objective).run(only) for only in masks]
-        reached, silent = set(), set()
-        for answers in reversed(list(zip(*passes, strict=True))):
-            slot, rows = answers[0].slot, torch.stack([answer.rows for answer in answers])
-            if (rows & ~masks).any():
-                raise FastDPError(
-                    f"At the layer of parameter {slot.name!r}, a sample's rows have a gradient "
-                    "from another sample's loss. Either the model or the loss mixes samples (batch "
-                    "statistics, a contrastive loss, mixup, a table shared by the batch), or the "
-                    "rows are not batch-first (time-major or reordered). Each loss must depend on "
-                    "its own sample alone, and each layer's input must be [B, ...]."
-                )
-            _check_repeats(slot, torch.stack([answer.excerpt for answer in answers]), masks)
-            if rows.any(0).sum() < 2:
-                silent.add(slot)
-            slot.shared |= slot in reached
-            reached.add(slot)
-        blocking = {slot for slot in reached if slot.is_weight and not slot.parameter.any()}
-        self._silent = self._silent - reached | silent
-        self._blocking = self._blocking - reached | blocking
+        passes, foreign = [], None
+        for only in masks:
+            passes.append(ProbePass(objective).run(only, leaves))
+            for leaf, grad in objective.input_grads:
+                if grad[~only].nan_to_num(0, 0, 0).any():
+                    foreign = leaf
+        readings: dict[Any, Reading] = {}
+        for site in reversed(dict.fromkeys(site for answers in passes for site in answers)):
+            readings[site] = _read(objective, site, [found.get(site) for found in passes], masks)
+        if foreign is not None:
+            raise outside_the_model(foreign)
+        for site in wanted:
+            site.layout = SILENT
+        for site, reading in readings.items():
+            if not isinstance(site, CompiledSite):
+                site.layout = _layout(site, reading)
+        self._check_first(objective, readings)
+        self._remember(objective, wanted, readings, anew=leaves is None)
 
-
-def _check_repeats(slot: Slot, excerpts: Tensor, masks: Tensor) -> None:
-    """A backward that changes from pass to pass is spoilt by the probe, or was never exact."""
-    excerpts = excerpts.double()
-    mean = excerpts.sum(0) / masks.sum(0)[:, None]
-    if ((excerpts - mean) * masks[..., None]).norm() > _REPEAT_TOLERANCE * excerpts.norm():
-        raise FastDPError(
-            f"The gradient at the layer of parameter {slot.name!r} differs from one backward pass "
-            "to the next, as with dropout under checkpoint(preserve_rng_state=False), or an "
-            "autograd.Function that overwrites what it saved. Make its backward repeatable."
+    def _check_first(self, objective: Objective, readings: dict[Any, Reading]) -> None:
+        """Nothing that the probe can see comes before the first site, to undo a reordering."""
+        sites: list[Any] = objective.survey.sites
+        first = min(
+            (site for site in sites if site.on_data and site.layout is not SILENT),
+            key=lambda site: site._sequence_nr(),
+            default=None,
         )
+        if first is None or first not in readings:
+            return
+        reading = readings[first]
+        each_once = reading.owners_seen == first.shape[first.layout.axis] == objective.samples
+        if each_once and not reading.regular:
+            raise objective.mixed(first.leaves[0])
+        if first.key not in self._proven:
+            objective.check_anchor(first)
+
+    def _remember(
+        self, objective: Objective, wanted: list[SiteNode], readings: dict[Any, Reading], anew: bool
+    ) -> None:
+        regrouping = Regrouping(objective.root, objective.samples)
+        by_key: dict[Hashable, list[Any]] = {site.key: [] for site in wanted}
+        for site, reading in readings.items():
+            by_key.setdefault(site.key, [])
+            if reading.owners_seen or reading.layout is None:
+                by_key[site.key].append(site)
+        uses = Counter(id(leaf) for site in readings for leaf in site.leaves)
+        for key, sites in by_key.items():
+            self._assumed.pop(key, None)
+            for memory in (self._proven, self._chained, self._silent):
+                memory.discard(key)
+            if not sites:
+                self._silent.add(key)
+            elif all(not site.on_data and site.layout is None for site in sites):
+                self._chained.add(key)
+            else:
+                self._learn(key, [(site, readings[site]) for site in sites], regrouping, anew)
+        for site, reading in readings.items():
+            if isinstance(site, CompiledSite):
+                site.slot.shared |= uses[id(site.slot.parameter)] > 1
+                if site.key not in self._proven:
+                    assumed = layouts.patterns_of(reading.regular[0]) if reading.regular else set()
+                    self._assumed[site.key] = site.slot, assumed
+        if anew:
+            reached = set(objective.reached.values())
+            zero = {slot for slot in reached if slot.is_weight and not slot.parameter.any()}
+            self._blocking = self._blocking - reached | zero
+
+    def _learn(
+        self, key: Hashable, found: list[tuple[Any, Reading]], regrouping: Regrouping, anew: bool
+    ) -> None:
+        patterns = set.intersection(
+            *(set().union(*map(layouts.patterns_of, reading.regular)) for _, reading in found)
+        )
+        earlier = self._patterns.get(key, patterns)
+        # Unless the graph has changed, a site that contradicts itself is never trusted again.
+        self._patterns[key] = patterns & earlier or (patterns if anew else set())
+        site, reading = max(found, key=lambda pair: pair[1].owners_seen)
+        if reading.owners_seen < 2 or len(reading.regular) != 1 or not self._patterns[key]:
+            return
+        if isinstance(site, CompiledSite) or not any(
+            regrouping.follows(one, one.shape[reading.regular[0].axis]) for one, _ in found
+        ):
+            self._proven.add(key)
+
+
+def _read(objective: Objective, site: Any, found: list[Answer | None], masks: Tensor) -> Reading:
+    some = next(answer for answer in found if answer is not None)
+    nothing = Answer([rows & False for rows in some.rows], some.excerpt * 0)
+    answers = [answer or nothing for answer in found]
+    reading = Reading.of(answers, masks)
+    if not site.on_data:
+        return reading
+    parameter = site.leaves[0]
+    if isinstance(site, CompiledSite) and reading.owners_seen and not reading.regular:
+        reading = reading._replace(ragged=None)
+    if reading.layout is None:
+        error = objective.mixed(parameter)
+        if isinstance(site, CompiledSite):
+            raise FastDPError(f"{error} Under torch.compile, a layer's rows must be batch-first.")
+        raise error
+    if not repeats(answers, masks, site.shape, reading.layout):
+        raise FastDPError(
+            f"The gradient at the layer of parameter {objective.slot(parameter).name!r} differs "
+            "from one backward pass to the next, as with dropout under "
+            "checkpoint(preserve_rng_state=False), or an autograd.Function that overwrites what it "
+            "saved. Make its backward repeatable."
+        )
+    return reading
+
+
+def _layout(site: SiteNode, reading: Reading) -> Layout | None:
+    if not reading.owners_seen and isinstance(reading.ragged, Ragged):
+        return SILENT
+    # Without sample data behind them, rows with one owner each are a coincidence of this batch.
+    return reading.layout if site.on_data or reading.regular else None

@@ -1,17 +1,17 @@
 """Records: one parameter's per-sample gradients at one site, in the cheapest form to hold."""
 
+import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from fastdp import ops
-from fastdp.clipping.routes import GHOST, KEEP, STREAM, Costs, choose_route
-from fastdp.kernels import numerics
+from fastdp.clipping.layouts import Layout
+from fastdp.clipping.routes import GHOST, KEEP, SLOW, STREAM, Costs, choose_route
 from fastdp.kernels.geometry import ConvGeometry
 from fastdp.kernels.numerics import wide
 
@@ -37,6 +37,22 @@ class Record(ABC):
         """This record on the `wanted` route if it has one such, or else on the cheapest."""
         return self
 
+    def grouped(self, layout: Layout) -> "Record":
+        """From one gradient for each row of the layout's axis to one for each sample."""
+        return self._with(*(layout.by_sample(tensor).flatten(1, 2) for tensor in self.tensors))
+
+    def chunk(self, samples: slice) -> "Record":
+        return self._with(*(tensor[samples] for tensor in self.tensors))
+
+    def _with(self, *tensors: Tensor) -> "Record":
+        other = copy.copy(self)
+        other.tensors = tensors
+        return other
+
+    def masked(self, mask: Tensor) -> "Record":
+        """Every gᵢ times `mask`, element by element."""
+        return KeptRecord(self.kept().tensors[0] * mask)
+
     @abstractmethod
     def kept(self) -> "KeptRecord":
         """The same gradients, in full."""
@@ -60,6 +76,10 @@ class KeptRecord(Record):
     def bytes_per_sample(self) -> int:
         return _bytes_per_sample(self.tensors[0])
 
+    def grouped(self, layout: Layout) -> Record:
+        grads = self.tensors[0]
+        return self._with(layout.by_sample(grads).sum(1, dtype=wide(grads.dtype)))
+
     def kept(self) -> "KeptRecord":
         return self
 
@@ -71,6 +91,12 @@ class KeptRecord(Record):
 
     def accumulate(self, out: Tensor, factors: Tensor) -> None:
         ops.kept_clip_accumulate_([out], self.tensors[:1], factors)
+
+
+class SlowRecord(KeptRecord):
+    """Gradients that were computed in full for want of a faster rule."""
+
+    route = SLOW
 
 
 class LinearRecord(Record):
@@ -85,6 +111,12 @@ class LinearRecord(Record):
             wanted = choose_route(costs, can_stream=True, can_keep=can_keep)
         self.route = wanted
         return self.kept() if wanted == KEEP else self
+
+    def transposed(self) -> "LinearRecord":
+        return LinearRecord(*reversed(self.tensors))
+
+    def masked(self, mask: Tensor) -> Record:
+        return MaskedRecord(self, mask)
 
     def kept(self) -> KeptRecord:
         return KeptRecord(*ops.linear_sample_grads(*self.tensors))
@@ -102,6 +134,31 @@ class LinearRecord(Record):
     def accumulate(self, out: Tensor, factors: Tensor) -> None:
         a, g = self.tensors
         ops.linear_clip_accumulate_(out, a, g, factors)
+
+
+class MaskedRecord(Record):
+    """A linear layer's gradients times `mask [p,d]`, which no Gram can express."""
+
+    route = STREAM
+
+    def __init__(self, linear: LinearRecord, mask: Tensor) -> None:
+        super().__init__(*linear.tensors)
+        self._mask = mask
+
+    def kept(self) -> KeptRecord:
+        return KeptRecord(ops.linear_sample_grads(*self.tensors)[0].mul_(self._mask))
+
+    def squared_norms(self) -> Tensor:
+        a, g = self.tensors
+        return ops.linear_stream_norms(a, g, self._mask)
+
+    def clipped_sum(self, factors: Tensor) -> Tensor:
+        a, g = self.tensors
+        # A mask that is not finite has made every factor zero, and 0·NaN would be NaN.
+        return ops.linear_clipped_sum(a, g, factors).mul_(self._mask.nan_to_num(0, 0, 0))
+
+    def accumulate(self, out: Tensor, factors: Tensor) -> None:
+        out.add_(self.clipped_sum(factors))
 
 
 class ConvRecord(Record):
@@ -125,6 +182,14 @@ class ConvRecord(Record):
             wanted = choose_route(costs, can_stream=False)
         return self.kept() if wanted == KEEP else self
 
+    def grouped(self, layout: Layout) -> Record:
+        kernel_size, stride, padding, dilation, groups = self._geometry
+        if len(kernel_size) == 3:
+            return self.kept().grouped(layout)
+        settings = (1, *kernel_size, 1, *stride, 0, *padding, 1, *dilation, groups)
+        stacks = (layout.by_sample(tensor).transpose(1, 2) for tensor in self.tensors)
+        return StackedConvRecord(*stacks, settings=settings)
+
     def kept(self) -> KeptRecord:
         x, g = self.tensors
         return KeptRecord(*ops.conv_sample_grads(x, g, *self._geometry))
@@ -142,6 +207,20 @@ class ConvRecord(Record):
         ops.conv_clip_accumulate_(out, x, g, factors, *self._geometry)
 
 
+class StackedConvRecord(ConvRecord):
+    """Several images for each sample, along one more spatial axis on which the kernel is 1."""
+
+    def kept(self) -> KeptRecord:
+        grads, squares = super().kept().tensors
+        return KeptRecord(grads.squeeze(3), squares)
+
+    def clipped_sum(self, factors: Tensor) -> Tensor:
+        return super().clipped_sum(factors).squeeze(2)
+
+    def accumulate(self, out: Tensor, factors: Tensor) -> None:
+        super().accumulate(out.unsqueeze(2), factors)
+
+
 class EmbeddingRecord(Record):
     """Ids `[B,T]` and output gradients `[B,T,d]`; the vocabulary and the padding index or -1."""
 
@@ -151,7 +230,14 @@ class EmbeddingRecord(Record):
 
     def kept(self) -> KeptRecord:
         ids, g = self.without_padding()
-        return LinearRecord(g, F.one_hot(ids, self.settings[0]).to(g.dtype)).kept()
+        samples, vocabulary, g = len(ids), self.settings[0], g.to(wide(g.dtype))
+        rows = ids + vocabulary * torch.arange(samples, device=ids.device)[:, None]
+        grads = g.new_zeros(samples * vocabulary, g.shape[2])
+        grads.index_add_(0, rows.flatten(), g.flatten(0, 1))
+        return SlowRecord(grads.unflatten(0, (samples, vocabulary)))
+
+    def masked(self, mask: Tensor) -> Record:
+        return SlowRecord(self.kept().tensors[0].mul_(mask))
 
     def squared_norms(self) -> Tensor:
         ids, g = self.tensors
@@ -164,60 +250,3 @@ class EmbeddingRecord(Record):
     def accumulate(self, out: Tensor, factors: Tensor) -> None:
         ids, g = self.tensors
         ops.embedding_clip_accumulate_(out, ids, g, factors, self.settings[1])
-
-
-class TiedRecord(Record):
-    """An embedding and a linear layer with one weight."""
-
-    def __init__(self, embedding: Record, linear: Record) -> None:
-        super().__init__(*embedding.tensors, *linear.tensors)
-        self.embedding, self.linear, self.route = embedding, linear, linear.route
-
-    def kept(self) -> KeptRecord:
-        return KeptRecord(self.embedding.kept().tensors[0] + self.linear.kept().tensors[0])
-
-    def squared_norms(self) -> Tensor:
-        ids, g, a, out_g = self.tensors
-        cross = ops.tied_cross_terms(ids, g, a, out_g, self.embedding.settings[1])
-        total = self.embedding.squared_norms() + self.linear.squared_norms() + cross
-        # The two layers may cancel each other, which neither one's own margin allows for.
-        d, p, rows = a.shape[2], out_g.shape[2], a.shape[1] + g.shape[1]
-        s = numerics.magnitude(_row_squares(a), _row_squares(out_g), d, p)
-        return numerics.with_ghost_margin(total, s + _row_squares(g).sqrt().sum(1), rows, d, p)
-
-    def clipped_sum(self, factors: Tensor) -> Tensor:
-        total = self.linear.clipped_sum(factors)
-        self.embedding.accumulate(total, factors)
-        return total
-
-    def accumulate(self, out: Tensor, factors: Tensor) -> None:
-        self.linear.accumulate(out, factors)
-        self.embedding.accumulate(out, factors)
-
-
-def _row_squares(rows: Tensor) -> Tensor:
-    return ops.kept_norms([rows.flatten(0, 1)]).view(rows.shape[:2])
-
-
-def _along_rows(parts: Sequence[Sequence[Tensor]]) -> list[Tensor]:
-    if len(parts) == 1:
-        return list(parts[0])
-    return [torch.cat(tensors, 1) for tensors in zip(*parts, strict=True)]
-
-
-def merge(records: Sequence[Record], wanted: str | None) -> Record:
-    """One routed record for all uses of a parameter, so that its norm has their cross terms."""
-    if len(records) == 1:
-        return records[0].routed(wanted)
-    linears = [record.tensors for record in records if isinstance(record, LinearRecord)]
-    lookups = [record for record in records if isinstance(record, EmbeddingRecord)]
-    if len(linears) + len(lookups) < len(records):
-        first, *rest = (record.kept().tensors[0] for record in records)
-        return KeptRecord(sum(rest, first.to(wide(first.dtype))))
-    if not lookups:
-        return LinearRecord(*_along_rows(linears)).routed(wanted)
-    rows = _along_rows([lookup.without_padding() for lookup in lookups])
-    embedding = EmbeddingRecord(*rows, settings=(lookups[0].settings[0], -1))
-    if not linears:
-        return embedding
-    return TiedRecord(embedding, LinearRecord(*_along_rows(linears)).routed(wanted, can_keep=False))

@@ -6,13 +6,14 @@ one sample's gradient depend on the others.
 """
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastdp.clipping import site
+from fastdp.clipping import graph, site
+from fastdp.clipping.layouts import Regular
 from fastdp.clipping.objective import Objective
 from fastdp.errors import FastDPError
 
@@ -25,10 +26,6 @@ def refusal(cause: str) -> FastDPError:
         f"loss.backward() cannot clip this loss exactly: {cause}. Compute one loss per sample "
         "(reduction='none') and call clipper.backward(losses)."
     )
-
-
-def _operation(node: Any) -> str:
-    return node.name().rpartition("::")[2].partition("Backward")[0]
 
 
 def _input_shapes(node: Any) -> list[tuple[int, ...]]:
@@ -46,7 +43,7 @@ def _is_python_number(operand: Any) -> bool:
 
 
 def _check_mean_divisor(node: Any) -> None:
-    if not _operation(node).startswith("NllLoss"):
+    if not graph.operation(node).startswith("NllLoss"):
         return
     if node._saved_weight is not None:
         raise refusal("it is divided by the batch's total class weight, which depends on the data")
@@ -63,18 +60,18 @@ def _check_no_selection(node: Any) -> None:
     waiting = [node]
     while waiting:
         node = waiting.pop()
-        operation = _operation(node)
+        operation = graph.operation(node)
         first_index = node._saved_indices[0] if operation == "Index" else None
         if operation == "MaskedSelect" or getattr(first_index, "dtype", None) == torch.bool:
             raise refusal("it is a mean over terms chosen by a mask, such as the valid tokens")
         children = {child for child, _ in node.next_functions if child is not None}
-        if not any(_operation(child) == "Site" for child in children):
+        if not any(map(site.is_site_node, children)):
             waiting += children - seen
             seen |= children
 
 
 def _check_reduction(node: Any, divisors: list[Any], samples: int, loss_reduction: str) -> None:
-    operation = _operation(node)
+    operation = graph.operation(node)
     kind = {"Mean": _MEAN, "Sum": _SUM}.get(operation) or getattr(node, "_saved_reduction", None)
     if kind not in (_MEAN, _SUM):
         raise refusal(f"{operation} reduces it to a scalar, and not a mean or a sum")
@@ -109,7 +106,7 @@ def find_reductions(loss: Tensor, samples: int, loss_reduction: str) -> set[Any]
     waiting: list[tuple[Any, list[Any]]] = [(loss.grad_fn, [])]
     while waiting:
         node, divisors = waiting.pop()
-        operation, shapes = _operation(node), _input_shapes(node)
+        operation, shapes = graph.operation(node), _input_shapes(node)
         if any(math.prod(shape) != 1 for shape in shapes):
             _check_reduction(node, divisors, samples, loss_reduction)
             reductions.add(node)
@@ -134,11 +131,35 @@ class ScalarObjective(Objective):
 
     reductions: Collection[Any] = ()
 
+    def mixed(self, parameter: Tensor) -> FastDPError:
+        return FastDPError(
+            f"{super().mixed(parameter)} Under loss.backward(), the terms must also be batch-first."
+        )
+
+    def check_anchor(self, first: site.SiteNode) -> None:
+        """The terms are taken to be batch-first, and other layouts would only echo that guess."""
+        layout = first.layout
+        assert layout is not None
+        if layout == Regular(0, self.samples):
+            return
+        shapes = [shape for node in self.reductions for shape in _input_shapes(node)]
+        ambiguous = layout.axis > 0 and first.shape[0] == self.samples
+        if ambiguous or any(shape[0] != self.samples for shape in shapes):
+            name = self.slot(first.leaves[0]).name
+            raise refusal(
+                f"the rows at parameter {name!r} are not batch-first, so nothing tells which of "
+                "its terms belong to which sample"
+            )
+
     def backward(
-        self, receiver: site.Receiver, *, only: Tensor | None = None, last: bool = False
+        self,
+        receiver: site.Receiver,
+        *,
+        only: Tensor | None = None,
+        leaves: Sequence[Tensor] | None = None,
     ) -> None:
         if only is None:
-            return super().backward(receiver, last=last)
+            return super().backward(receiver, leaves=leaves)
 
         def switch_off(grads: tuple[Tensor | None, ...], _: Any) -> tuple[Tensor | None, ...]:
             return tuple(
@@ -150,7 +171,7 @@ class ScalarObjective(Objective):
 
         hooks = [node.register_hook(switch_off) for node in self.reductions]
         try:
-            super().backward(receiver, last=last)
+            super().backward(receiver, leaves=leaves)
         finally:
             for hook in hooks:
                 hook.remove()

@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 GHOST, KEEP, STREAM = ROUTES = ("ghost", "keep", "stream")
+# Per-sample gradients in full, from a rule that works for any function. It cannot be asked for.
+SLOW = "slow"
 
 
 class Costs(NamedTuple):

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fastdp import ops
 from fastdp.clipping.records import ConvRecord, EmbeddingRecord, KeptRecord, LinearRecord, Record
+from fastdp.kernels.geometry import ConvGeometry
 from fastdp.kernels.numerics import wide
 
 # Whether the input, the weight and the bias need a gradient.
@@ -18,7 +19,7 @@ Backward = tuple[Tensor | None, Record | None, Record | None]
 
 
 class Rule(Protocol):
-    """The first axis of the input and of the output is the sample."""
+    """Input and output share their leading axes, any of which may hold the samples."""
 
     @property
     def follows_autocast(self) -> bool:
@@ -26,7 +27,11 @@ class Rule(Protocol):
 
     def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor: ...
 
-    def backward(self, g: Tensor, x: Tensor, weight: Tensor, needs: Needs) -> Backward: ...
+    def row_axes(self, output_axes: int) -> int:
+        """How many leading axes it treats index by index."""
+
+    def backward(self, g: Tensor, x: Tensor, weight: Tensor, needs: Needs) -> Backward:
+        """Each record has one gradient for each index of the first axis."""
 
 
 def _as_rows(tensor: Tensor, feature_axes: int = 1) -> Tensor:
@@ -43,10 +48,14 @@ def _as_pixels(tensor: Tensor) -> Tensor:
 
 
 class LinearRule(NamedTuple):
+    transposed: bool = False  # Whether the weight is `[d,p]`.
     follows_autocast: bool = True
 
     def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return F.linear(x, weight, bias)
+        return F.linear(x, weight.T if self.transposed else weight, bias)
+
+    def row_axes(self, output_axes: int) -> int:
+        return output_axes - 1
 
     def backward(self, g: Tensor, x: Tensor, weight: Tensor, needs: Needs) -> Backward:
         rows = _as_rows(g)
@@ -54,6 +63,8 @@ class LinearRule(NamedTuple):
         if needs[2]:
             bias = KeptRecord(g if g.dim() == 2 else rows.sum(1, dtype=wide(g.dtype)))
         record = LinearRecord(_as_rows(x), rows) if needs[1] else None
+        if self.transposed:
+            weight, record = weight.T, record and record.transposed()
         return g @ weight if needs[0] else None, record, bias
 
 
@@ -68,6 +79,9 @@ class ConvRule(NamedTuple):
         convolve = (F.conv1d, F.conv2d, F.conv3d)[len(self.stride) - 1]
         return convolve(x, weight, bias, self.stride, self.padding, self.dilation, self.groups)
 
+    def row_axes(self, output_axes: int) -> int:
+        return 1
+
     def backward(self, g: Tensor, x: Tensor, weight: Tensor, needs: Needs) -> Backward:
         geometry = (self.stride, self.padding, self.dilation)
         input_grad = None
@@ -80,12 +94,50 @@ class ConvRule(NamedTuple):
         return input_grad, ConvRecord(x, g, settings=settings), bias
 
 
+class TransposedConvRule(NamedTuple):
+    """Its weight's gradient is that of a convolution from the output gradients to the input."""
+
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+    groups: int
+    output_padding: tuple[int, ...]
+    follows_autocast: bool = True
+
+    def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        geometry = (self.stride, self.padding, self.dilation)
+        return torch.convolution(x, weight, bias, *geometry, True, self.output_padding, self.groups)
+
+    def row_axes(self, output_axes: int) -> int:
+        return 1
+
+    def backward(self, g: Tensor, x: Tensor, weight: Tensor, needs: Needs) -> Backward:
+        settings = (self.stride, self.padding, self.dilation)
+        input_grad = None
+        if needs[0]:
+            wanted = [True, False, False]
+            input_grad = torch.ops.aten.convolution_backward.default(
+                g, x, weight, None, *settings, True, self.output_padding, self.groups, wanted
+            )[0]
+        geometry = ConvGeometry(tuple(weight.shape[2:]), *settings, self.groups)
+        # An output padding beyond the stride gives that convolution positions that x lacks.
+        sizes = zip(geometry.output_size(g.shape[2:]), x.shape[2:], strict=True)
+        missing = [end for full, size in reversed(list(sizes)) for end in (0, full - size)]
+        flat = (*weight.shape[2:], *self.stride, *self.padding, *self.dilation, self.groups)
+        record = ConvRecord(g, F.pad(x, missing) if any(missing) else x, settings=flat)
+        bias = KeptRecord(_as_pixels(g).sum(2, dtype=wide(g.dtype))) if needs[2] else None
+        return input_grad, record, bias
+
+
 class EmbeddingRule(NamedTuple):
     padding_idx: int  # Or -1.
     follows_autocast: bool = False
 
     def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return F.embedding(x, weight)
+
+    def row_axes(self, output_axes: int) -> int:
+        return output_axes - 1
 
     def backward(self, g: Tensor, x: Tensor, weight: Tensor, needs: Needs) -> Backward:
         ids = x.reshape(x.shape[0], math.prod(x.shape[1:])).long()
@@ -98,6 +150,7 @@ class RowNormRule(NamedTuple):
 
     eps: float
     centred: bool
+    feature_axes: int
     follows_autocast: bool = False
 
     def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -105,13 +158,16 @@ class RowNormRule(NamedTuple):
             return F.layer_norm(x, weight.shape, weight, bias, self.eps)
         return F.rms_norm(x, list(weight.shape), weight, self.eps)
 
+    def row_axes(self, output_axes: int) -> int:
+        return output_axes - self.feature_axes
+
     def backward(self, g: Tensor, x: Tensor, weight: Tensor, needs: Needs) -> Backward:
         axes, shape = weight.dim(), (x.shape[0], *weight.shape)
         input_grad, weight_grads, bias_grads = ops.row_norm_backward(
             _as_rows(x, axes), _as_rows(g, axes), weight.flatten(), self.eps, self.centred
         )
         records = KeptRecord(weight_grads.view(shape)), KeptRecord(bias_grads.view(shape))
-        return input_grad.view(x.shape), *records
+        return input_grad.reshape(x.shape), *records
 
 
 class GroupNormRule(NamedTuple):
@@ -126,6 +182,9 @@ class GroupNormRule(NamedTuple):
         if self.groups is None and x.shape[0] > 0:
             return F.instance_norm(x, weight=weight, bias=bias, eps=self.eps)
         return F.group_norm(x, self.groups or weight.shape[0], weight, bias, self.eps)
+
+    def row_axes(self, output_axes: int) -> int:
+        return 1
 
     def backward(self, g: Tensor, x: Tensor, weight: Tensor, needs: Needs) -> Backward:
         input_grad, weight_grads, bias_grads = ops.group_norm_backward(

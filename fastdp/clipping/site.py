@@ -1,7 +1,7 @@
 """The site contract: a call where parameters meet sample data.
 
 A site's forward is the ordinary one. Its backward returns the input gradient, returns no gradient
-to its parameters, and hands their records to whichever pass is running. The forward does not know
+to its weights, and hands their records to whichever pass is running. The forward does not know
 the mode, so one graph, compiled or checkpointed, serves all five:
 
     pass through   no pass is running: only the input gradient is computed
@@ -9,12 +9,14 @@ the mode, so one graph, compiled or checkpointed, serves all five:
     record         `passes.RecordPass` holds the records until the clip factors are known
     norm only      `passes.NormPass` takes their norms and drops them
     sum            `passes.SumPass` adds them, clipped, to the sums
+
+This file has the contract and the site with a fast rule. `expansion` and `opaque` have the others.
 """
 
 import itertools
 import weakref
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch._functorch.config
@@ -23,12 +25,57 @@ from torch._library.effects import EffectType
 from torch.nn.parallel import DistributedDataParallel
 
 from fastdp.clipping import records
-from fastdp.clipping.records import Record
+from fastdp.clipping.layouts import Layout, Regular
+from fastdp.clipping.merging import Part, in_part
+from fastdp.clipping.records import KeptRecord, Record
 from fastdp.clipping.rules import Rule
 from fastdp.errors import FastDPError
 
-# Takes a parameter, its record and the site's output gradients.
-Receiver = Callable[[Tensor, Record, Tensor], None]
+# A node of the autograd graph, and the number of one of its outputs.
+Edge = tuple[Any, int]
+LEAF: Any = torch._C._functions.AccumulateGrad
+
+
+class SiteNode(Protocol):
+    """What every site leaves on its node of the autograd graph."""
+
+    channel: int
+    key: Hashable  # The same for the same call in every step.
+    shape: tuple[int, ...]  # Of the output.
+    row_axes: int  # How many leading axes may hold the samples.
+    on_data: bool  # If not, it may yet have a row for each sample, as `token.expand(B, d)` does.
+    leaves: tuple[Tensor, ...]  # The nearest parameters behind its weights.
+    direct: bool  # Whether its weights are parameters themselves.
+    first_weight: int  # Its inputs come first among `next_functions`, then its weights.
+    next_functions: tuple[Edge, ...]
+    layout: Layout | None  # Set before each backward. None if samples share its rows.
+
+
+class Visit(NamedTuple):
+    """What a site is to do in the running pass."""
+
+    grads: Tensor | None  # The output gradients to work with.
+    layout: Layout | None = None  # If given, records are wanted for `grads`.
+    pulled: Tensor | None = None  # Per-sample gradients `[B, *shape]` of its output as a weight.
+
+
+class Receiver(Protocol):
+    """A running pass."""
+
+    last: bool  # Whether it frees the graph.
+
+    def visit(self, site: SiteNode, grads: Tensor | None) -> Visit: ...
+
+    def passes_on(self, site: SiteNode) -> bool:
+        """Whether an expansion returns the ordinary gradient of its operand."""
+
+    def deliver(self, edge: Edge, record: Record) -> None: ...
+
+    def deliver_compiled(self, parameter: Tensor, record: Record, grads: Tensor) -> None: ...
+
+    def arrive(self, parameter_id: int, grad: Tensor | None) -> None:
+        """Autograd has been through every use of a parameter, and has this gradient for it."""
+
 
 new_channel = itertools.count().__next__
 # The running pass of each clipper, by its channel.
@@ -62,18 +109,77 @@ DDP_REFUSAL = (
 )
 
 
-def _receiver(channel: int | None, parameter: Tensor | None) -> Receiver | None:
-    """The running pass. If there is none, the parameter's guard refuses to lose its gradient."""
+def is_guarded(tensor: Tensor | None, channel: int | None) -> bool:
+    """Whether it is a parameter of the clipper on `channel`."""
+    hooks = getattr(tensor, "_backward_hooks", None) or {}
+    return any(getattr(hook, "channel", -1) == channel for hook in hooks.values())
+
+
+def _receiver(channel: int | None, parameters: Iterable[Tensor | None]) -> Receiver | None:
+    """The running pass. If there is none, the parameters' guards refuse to lose a gradient."""
     if channel in receivers:
         return receivers[channel]
-    hooks = getattr(parameter, "_backward_hooks", None) or {}
-    if not any(getattr(hook, "channel", -1) == channel for hook in hooks.values()):
+    if not all(is_guarded(parameter, channel) for parameter in parameters):
         raise FastDPError(
             "A DP layer's gradient has no clipper to go to. Its clipper was removed or replaced "
             "after the forward pass, or it ran with another model's parameters. Make a Clipper for "
             "the model as it is now, and run the forward pass again."
         )
     return None
+
+
+def is_site_node(node: object) -> bool:
+    return getattr(type(node), "is_site", False)
+
+
+def _nearest_leaves(weights: Iterable[Tensor]) -> tuple[Tensor, ...]:
+    found: dict[int, Tensor] = {}
+    waiting: list[Any] = [torch.autograd.graph.get_gradient_edge(w).node for w in weights]
+    seen = set(waiting)
+    while waiting:
+        node = waiting.pop()
+        if type(node) is LEAF or is_site_node(node):
+            leaves = (node.variable,) if type(node) is LEAF else node.leaves
+            found.update((id(leaf), leaf) for leaf in leaves)
+            continue
+        children = [child for child, _ in node.next_functions if child and child not in seen]
+        seen.update(children)
+        waiting += children
+    return tuple(found.values())
+
+
+def describe(
+    output: Tensor,
+    channel: int,
+    kind: Hashable,
+    weights: Sequence[Tensor | None],
+    *,
+    row_axes: int,
+    on_data: bool,
+    first_weight: int,
+) -> Tensor:
+    """Makes the node behind `output` a `SiteNode`, and returns `output`."""
+    if DistributedDataParallel._active_ddp_module is not None:
+        raise FastDPError(DDP_REFUSAL)
+    site: Any = output.grad_fn
+    trainable = tuple([w for w in weights if w is not None and w.requires_grad])
+    site.direct = all([weight.is_leaf for weight in trainable])
+    site.leaves = trainable if site.direct else _nearest_leaves(trainable)
+    site.channel, site.shape, site.row_axes = channel, output.shape, row_axes
+    site.on_data, site.first_weight, site.layout = on_data, first_weight, None
+    site.key = (kind, output.dim(), on_data, site.direct, *map(id, site.leaves))
+    return output
+
+
+def enter(site: SiteNode, grads: Tensor | None) -> tuple[Receiver | None, Visit]:
+    """Starts a site's backward."""
+    if torch.is_grad_enabled():
+        raise FastDPError(
+            "create_graph=True reached a DP layer, as in a gradient penalty. Second "
+            "derivatives are not clipped: leave that term out, or call clipper.remove()."
+        )
+    receiver = _receiver(site.channel, site.leaves)
+    return receiver, receiver.visit(site, grads) if receiver else Visit(grads)
 
 
 @torch.library.custom_op("fastdp::_deliver", mutates_args=())
@@ -87,11 +193,11 @@ def _deliver_from_graph(
 ) -> None:
     port = _ports.get(int(key))
     parameter: Any = port and getattr(port.layer, attribute)
-    if receive := _receiver(port.channel if port else None, parameter):
+    if receiver := _receiver(port.channel if port else None, [parameter]):
         # A compiled graph reuses its buffers as soon as an op has returned.
         copies = [tensor.clone() for tensor in tensors]
         record = getattr(records, kind)(*copies, settings=settings)
-        receive(parameter, record, output_grads)
+        receiver.deliver_compiled(parameter, record, output_grads)
 
 
 _deliver_from_graph.register_fake(lambda *args: None)
@@ -106,74 +212,118 @@ def _allow_repeated_backward() -> bool:
     return True
 
 
-def _deliver(ctx: Any, index: int, record: Record, output_grads: Tensor) -> None:
-    if torch.compiler.is_compiling():
-        tensors, settings = list(record.tensors), list(record.settings)
-        attribute, kind = ("weight", "bias")[index], type(record).__name__
-        _deliver_from_graph(ctx.address, attribute, kind, tensors, settings, output_grads)
-    elif receive := _receiver(ctx.address, ctx.parameters[index]):
-        receive(ctx.parameters[index], record, output_grads)
+def _compiled_backward(ctx: Any, grads: Tensor, needs: tuple[bool, ...]) -> Tensor | None:
+    x, weight = ctx.saved_tensors
+    input_grad, *left = ctx.rule.backward(grads, x, weight, needs)
+    for attribute, record, needed in zip(("weight", "bias"), left, needs[1:], strict=True):
+        if needed:
+            tensors, settings = list(record.tensors), list(record.settings)
+            kind = type(record).__name__
+            _deliver_from_graph(ctx.address, attribute, kind, tensors, settings, grads)
+    return input_grad
+
+
+def _deliver(ctx: Any, receiver: Receiver, left: Sequence[Any], layout: Layout) -> None:
+    edges = ctx.next_functions[1:]
+    for edge, record, part in zip(edges, left, ctx.parts, strict=False):
+        if edge[0] is None:
+            continue
+        if not layout.one_row_each:
+            record = record.grouped(layout)
+        if part is not None:
+            record = in_part(record, part, edge[0].variable.shape)
+        receiver.deliver(edge, record)
+
+
+def _eager_backward(ctx: Any, grads: Tensor | None, needs: tuple[bool, ...]) -> Tensor | None:
+    receiver, (grads, layout, pulled) = enter(ctx, grads)
+    if pulled is None and (grads is None or (layout is None and not needs[0])):
+        return None
+    x, weight = ctx.saved_tensors
+    if receiver and pulled is not None:
+        # Every sample saw the same input here, so it is a batch of B copies.
+        samples, dtype = len(pulled), x.dtype if x.is_floating_point() else pulled.dtype
+        copies = x.expand(samples, *x.shape).flatten(0, 1)
+        input_grads, *left = ctx.rule.backward(
+            pulled.flatten(0, 1).to(dtype), copies, weight, needs
+        )
+        _deliver(ctx, receiver, left, Regular(0, samples, 1, len(x)))
+        if needs[0]:
+            record = KeptRecord(input_grads.reshape(samples, *x.shape))
+            receiver.deliver(ctx.next_functions[0], record)
+    if grads is None:
+        return None
+    if receiver is None or layout is None:
+        return ctx.rule.backward(grads, x, weight, (needs[0], False, False))[0]
+    if layout.axis:
+        grads, x = grads.movedim(layout.axis, 0), x.movedim(layout.axis, 0)
+    input_grad, *left = ctx.rule.backward(grads, x, weight, needs)
+    _deliver(ctx, receiver, left, layout)
+    return input_grad.movedim(0, layout.axis) if layout.axis and needs[0] else input_grad
+
+
+# The parts of the weight and of the bias that a site uses. None is the whole.
+Parts = tuple[Part | None, Part | None]
 
 
 class Site(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        address: int | Tensor,
+        address: Tensor | None,
         rule: Rule,
         lowered: torch.dtype | None,
+        parts: Parts,
         x: Tensor,
         weight: Tensor,
         bias: Tensor | None,
     ) -> Tensor:
-        # Not among the saved tensors, which checkpointing replaces with other objects.
-        ctx.address, ctx.rule, ctx.parameters = address, rule, (weight, bias)
+        ctx.address, ctx.rule, ctx.parts = address, rule, parts
+        if parts[0] is not None:
+            weight = parts[0].of(weight)
+        if parts[1] is not None and bias is not None:
+            bias = parts[1].of(bias)
         if lowered is not None:
             weight, bias = weight.to(lowered), None if bias is None else bias.to(lowered)
         ctx.save_for_backward(x, weight)
         output = rule.forward(x, weight, bias)
+        if torch.compiler.is_compiling():
+            return output
+        ctx.set_materialize_grads(False)
         # Autograd forbids in-place changes to a view that a custom function returns.
-        return output if torch.compiler.is_compiling() or not output._is_view() else output.detach()
+        return output.detach() if output._is_view() else output
 
     @staticmethod
-    def backward(ctx: Any, output_grads: Tensor) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
-            raise FastDPError(
-                "create_graph=True reached a DP layer, as in a gradient penalty. Second "
-                "derivatives are not clipped: leave that term out, or call clipper.remove()."
-            )
-        needs = ctx.needs_input_grad[3:]
-        x, weight = ctx.saved_tensors
-        input_grad, *left = ctx.rule.backward(output_grads, x, weight, needs)
-        for index, record in enumerate(left):
-            if needs[1 + index]:
-                _deliver(ctx, index, record, output_grads)
-        return None, None, None, input_grad if needs[0] else None, None, None
+    def backward(ctx: Any, grads: Tensor) -> tuple[Tensor | None, ...]:
+        needs = ctx.needs_input_grad[4:]
+        run = _compiled_backward if torch.compiler.is_compiling() else _eager_backward
+        input_grad = run(ctx, grads, needs)
+        return None, None, None, None, input_grad if needs[0] else None, None, None
 
 
-def is_site(weight: Tensor | None, bias: Tensor | None) -> bool:
-    """Whether a call with these tensors is a site. If not, it is the ordinary function.
+Site._backward_cls.is_site = True
 
-    A weight that is computed from parameters makes no site, nor does a call under `torch.func` or
-    a tracer. An ordinary gradient that then reaches the parameters is refused there.
+
+def sites_are_made() -> bool:
+    """Under `torch.func` or a tracer every call is the ordinary function.
+
+    An ordinary gradient that then reaches the parameters is refused there.
     """
-    if weight is None or not torch.is_grad_enabled():
-        return False
-    if torch._C._are_functorch_transforms_active() or torch.jit.is_tracing():
-        return False
-    trainable = [type(t) for t in (weight, bias) if t is not None and t.requires_grad]
-    return len(trainable) > 0 and trainable.count(torch.nn.Parameter) == len(trainable)
+    return torch.is_grad_enabled() and not (
+        torch._C._are_functorch_transforms_active() or torch.jit.is_tracing()
+    )
 
 
-def run_site(port: Port, rule: Rule, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if DistributedDataParallel._active_ddp_module is not None:
-        raise FastDPError(DDP_REFUSAL)
-    address: int | Tensor
-    if torch.compiler.is_compiling():
-        _allow_repeated_backward()
-        address = port.key
-    else:
-        address = port.channel
+def run_site(
+    address: Port | int,
+    rule: Rule,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    on_data: bool = True,
+    parts: Parts = (None, None),
+) -> Tensor:
+    """`address` is the layer's port, or else the channel."""
     lowered, device_type = None, x.device.type
     if (
         rule.follows_autocast
@@ -184,4 +334,19 @@ def run_site(port: Port, rule: Rule, x: Tensor, weight: Tensor, bias: Tensor | N
     ):
         lowered = torch.get_autocast_dtype(device_type)
         x = x.to(lowered)
-    return Site.apply(address, rule, lowered, x, weight, bias)
+    if torch.compiler.is_compiling():
+        assert isinstance(address, Port)
+        if DistributedDataParallel._active_ddp_module is not None:
+            raise FastDPError(DDP_REFUSAL)
+        _allow_repeated_backward()
+        return Site.apply(address.key, rule, lowered, parts, x, weight, bias)
+    output = Site.apply(None, rule, lowered, parts, x, weight, bias)
+    return describe(
+        output,
+        address if isinstance(address, int) else address.channel,
+        type(rule),
+        (weight, bias),
+        row_axes=rule.row_axes(output.dim()),
+        on_data=on_data,
+        first_weight=1,
+    )

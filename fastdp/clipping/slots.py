@@ -13,10 +13,10 @@ from fastdp.errors import FastDPError
 class Member(NamedTuple):
     """One place where a model holds a parameter."""
 
-    parameter: torch.nn.Parameter
+    parameter: Tensor
     module_name: str
     attribute: str
-    module: torch.nn.Module
+    module: torch.nn.Module | None  # None for an extra parameter.
 
 
 class Slot:
@@ -25,16 +25,17 @@ class Slot:
     def __init__(self, member: Member, channel: int, route: str | None) -> None:
         self.parameter = member.parameter
         self.name = ".".join(filter(None, (member.module_name, member.attribute)))
+        self.owner = type(member.module).__name__ if member.module is not None else None
         self.is_weight = member.attribute == "weight"
         self.wanted_route = route
-        # Whether it is used at several sites, so that its records must wait for each other.
+        # Whether it has several sites, so that a record from a compiled graph must wait.
         self.shared = False
         # The route that it last took, and the bytes held for each sample.
         self.planned: tuple[str, int] | None = None
         # A frozen parameter takes no hook, yet it may be unfrozen at any time.
         trainable = self.parameter.requires_grad
         self.parameter.requires_grad_(True)
-        self.guard = self.parameter.register_hook(_Guard(self.name, member.module, channel))
+        self.guard = self.parameter.register_hook(_Guard(self.name, id(self.parameter), channel))
         # torch.utils.swap_tensors leaves a parameter's hooks behind; assigning them installs them.
         self.parameter._backward_hooks = self.parameter._backward_hooks
         self.guarded_tensor = self.parameter._cdata
@@ -47,8 +48,8 @@ class _Guard:
     # Tells torch.save that it need not warn about dropping this hook.
     __torch_unserializable__ = True
 
-    def __init__(self, name: str, module: torch.nn.Module, channel: int) -> None:
-        self.name, self.owner, self.channel = name, type(module).__name__, channel
+    def __init__(self, name: str, parameter_id: int, channel: int) -> None:
+        self.name, self.parameter_id, self.channel = name, parameter_id, channel
 
     def __call__(self, grad: Tensor | None) -> None:
         if self.channel not in site.receivers:
@@ -58,14 +59,7 @@ class _Guard:
                 "returned. Use clipper.backward(losses) with one loss per sample, or call "
                 "clipper.remove() for ordinary gradients."
             )
-        if grad is not None:
-            raise FastDPError(
-                f"Parameter {self.name!r} (of a {self.owner}) is used outside a DP layer, so its "
-                "gradient cannot be clipped per sample. That happens in a module that fastdp has "
-                "no layer for, in one added after the Clipper was made, and when a weight is used "
-                "directly or through a parametrization. Freeze it, use it only by calling a "
-                "supported layer, or make a new Clipper; put weight decay in the optimizer."
-            )
+        site.receivers[self.channel].arrive(self.parameter_id, grad)
 
 
 class Slots:

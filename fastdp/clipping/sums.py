@@ -78,6 +78,12 @@ class GradientSums:
         if total.dtype != grad.dtype and not final:
             self._unrounded[slot] = _Unrounded(total, grad, grad._version)
 
+    def start(self, slots: Iterable[Slot]) -> None:
+        """Gives a sum of zero to the parameters that have none, such as after an empty batch."""
+        for slot in slots:
+            if slot.parameter.grad is None and slot.parameter.requires_grad:
+                slot.parameter.grad = torch.zeros_like(slot.parameter)
+
     def add(self, records: dict[Slot, Record], factors: Tensor) -> None:
         """Adds Σ cᵢgᵢ to each parameter's sum, and empties `records` to free them as it goes."""
         kept: dict[tuple[object, ...], list[tuple[Slot, Tensor, Tensor | None]]] = {}

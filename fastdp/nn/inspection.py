@@ -1,10 +1,10 @@
 """Refuses what no probe can see: modules that couple samples, or write data into the model."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.instancenorm import _InstanceNorm
 
@@ -18,7 +18,7 @@ def _batch_norm(module: Any) -> str | None:
     if module.training or module.running_mean is None:
         return (
             "BatchNorm normalises with the statistics of the batch, which mixes samples. Replace "
-            "it with GroupNorm, or freeze it and keep it in eval mode with running statistics."
+            "it with GroupNorm, or keep it in eval mode with running statistics."
         )
     return None
 
@@ -32,18 +32,23 @@ def _instance_norm(module: Any) -> str | None:
     return None
 
 
-def _embedding(module: Any) -> str | None:
-    if module.max_norm is not None:
+def lookup_refusal(max_norm: float | None, scale_grad_by_freq: bool) -> str | None:
+    if max_norm is not None:
         return (
             "max_norm rewrites the rows of the tokens seen, which writes the data into the model "
             "without noise. Set max_norm=None."
         )
-    if module.scale_grad_by_freq and module.weight.requires_grad:
+    if scale_grad_by_freq:
         return (
             "scale_grad_by_freq divides by counts over the whole batch, which mixes samples. Set "
             "scale_grad_by_freq=False."
         )
     return None
+
+
+def _embedding(module: Any) -> str | None:
+    trains = any(parameter.requires_grad for parameter in module.parameters())
+    return lookup_refusal(module.max_norm, module.scale_grad_by_freq and trains)
 
 
 def _fake_quantize(module: Any) -> str | None:
@@ -114,3 +119,16 @@ def inspect_model(model: nn.Module) -> list[Member]:
                     "module once before making the Clipper, and freeze any other kind."
                 )
     return members
+
+
+def extra_members(tensors: Iterable[Tensor] | Mapping[str, Tensor]) -> list[Member]:
+    if isinstance(tensors, Tensor) or not isinstance(tensors, Iterable):
+        raise TypeError("extra_parameters must be an iterable or a mapping of tensors")
+    if not isinstance(tensors, Mapping):
+        tensors = {f"extra_parameters[{i}]": tensor for i, tensor in enumerate(tensors)}
+    for name, tensor in tensors.items():
+        if type(tensor) not in (Tensor, nn.Parameter) or tensor.dtype not in FLOATS:
+            raise TypeError(f"Extra parameter {name!r} must be a real floating-point tensor")
+        if not tensor.is_leaf:
+            raise ValueError(f"Extra parameter {name!r} is computed from others: pass those")
+    return [Member(tensor, "", str(name), None) for name, tensor in tensors.items()]

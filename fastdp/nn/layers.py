@@ -1,21 +1,25 @@
 """Torch's layers, with their calls turned into sites."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastdp.clipping import rules
-from fastdp.clipping.site import Port, is_site, run_site
+from fastdp.clipping.site import run_site, sites_are_made
 from fastdp.kernels.numerics import wide
+from fastdp.nn.origins import mark_data
+
+if TYPE_CHECKING:
+    from fastdp.nn.attachment import LayerPort
 
 
 class DPLayer(nn.Module):
     """Comes before a torch layer in the bases. Adds no parameter, buffer or constructor."""
 
     # Set while a clipper is attached.
-    _port: Port | None = None
+    _port: "LayerPort | None" = None
 
     def _rule(self, x: Tensor) -> rules.Rule:
         raise NotImplementedError
@@ -28,16 +32,36 @@ class DPLayer(nn.Module):
         return x
 
     def forward(self, input: Tensor) -> Tensor:
-        if self._port is None:
+        port = self._port
+        if port is None or not sites_are_made():
             return super().forward(input)
-        weight: Any = self.weight
-        bias = getattr(self, "bias", None)
-        if not is_site(weight, bias):
+        compiling = torch.compiler.is_compiling()
+        watched = not compiling and port.interceptor.is_active
+        weight: Any = self._parameters.get("weight")
+        bias = self._parameters.get("bias")
+        own = type(weight) is nn.Parameter and (
+            type(bias) is nn.Parameter or getattr(self, "bias", None) is None
+        )
+        if not own and not (watched or compiling):
+            # A derived weight, which interception turns into a site.
+            with port.interceptor:
+                return super().forward(mark_data(input))
+        if not own or not (weight.requires_grad or (bias is not None and bias.requires_grad)):
             return super().forward(input)
-        # Such an input is a batch of one, whatever its first axis measures.
+        if not watched:
+            return self._run_site(port, input, weight, bias, True)
+        with torch._C.DisableTorchFunction():
+            on_data = port.interceptor.sites.is_data(input)
+            port.interceptor.needed |= not on_data
+            output = self._run_site(port, input, weight, bias, on_data)
+            return port.interceptor.sites.marked(output, on_data)
+
+    def _run_site(
+        self, port: "LayerPort", input: Tensor, weight: Tensor, bias: Tensor | None, on_data: bool
+    ) -> Tensor:
         unbatched = input.dim() == self._sample_axes()
         x = self._prepared(input[None] if unbatched else input)
-        output = run_site(self._port, self._rule(x), x, weight, bias)
+        output = run_site(port, self._rule(x), x, weight, bias, on_data)
         return output[0] if unbatched else output
 
 
@@ -111,7 +135,7 @@ class LayerNorm(DPLayer, nn.LayerNorm):
         return len(self.normalized_shape)
 
     def _rule(self, x: Tensor) -> rules.Rule:
-        return rules.RowNormRule(self.eps, centred=True)
+        return rules.RowNormRule(self.eps, True, len(self.normalized_shape))
 
 
 class RMSNorm(DPLayer, nn.RMSNorm):
@@ -125,7 +149,7 @@ class RMSNorm(DPLayer, nn.RMSNorm):
 
     def _rule(self, x: Tensor) -> rules.Rule:
         eps = torch.finfo(wide(x.dtype)).eps if self.eps is None else self.eps
-        return rules.RowNormRule(eps, centred=False)
+        return rules.RowNormRule(eps, False, len(self.normalized_shape))
 
 
 class GroupNorm(DPLayer, nn.GroupNorm):
@@ -140,7 +164,7 @@ class GroupNorm(DPLayer, nn.GroupNorm):
 
 class _InstanceNorm(DPLayer, nn.modules.instancenorm._InstanceNorm):
     def forward(self, input: Tensor) -> Tensor:
-        # With running statistics in eval mode it is another function, which has no site.
+        # With running statistics in eval mode it is another function, which is intercepted.
         if self.track_running_stats:
             return nn.modules.instancenorm._InstanceNorm.forward(self, input)
         return super().forward(input)

@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fastdp
 from fastdp import FastDPError
-from fastdp.clipping.probe import halves
+from fastdp.clipping.answers import halves
 from tests.truth import Lambda, assert_matches_loop, mlp, wavy_losses
 
 
@@ -30,13 +30,11 @@ def one_pair_mixed(h):
 
 
 NOT_ITS_OWN = {
-    "time-major": lambda m, x: m.layer(x.transpose(0, 1)).transpose(0, 1),
-    "folded": lambda m, x: m.layer(x.flatten(0, 1)).view(x.shape),
-    "broadcast": lambda m, x: x + m.layer(torch.ones(1, *x.shape[1:])),
-    "shared table": lambda m, x: x + m.layer(torch.ones(x.shape[1:])),
     "reordered": lambda m, x: m.layer(x.flip(0)).flip(0),
     "batch mean": lambda m, x: m.layer(x) - m.layer(x).mean(0),
-    "functional batch norm": lambda m, x: F.batch_norm(m.layer(x), None, None, training=True),
+    "batch mean as a table": lambda m, x: x + m.layer(x.mean(0, keepdim=True)),
+    "batch mean as a weight": lambda m, x: x @ (m.layer.weight * x.mean((0, 1))),
+    "first sample as a table": lambda m, x: x + m.layer(x[0]),
     "one pair, faintly": lambda m, x: one_pair_mixed(m.layer(x)),
 }
 
@@ -49,16 +47,16 @@ def test_refused_by_name(case, rows, schedule):
     clipper = fastdp.Clipper(model, 1.0, schedule=schedule)
     for _ in range(2):
         losses = wavy_losses(model, torch.randn(6, rows, 3))
-        assert_refused(model, clipper, losses, r"'layer\.\w+'.*not batch-first")
+        assert_refused(model, clipper, losses, r"'layer\.\w+'.*mixes samples")
 
 
-@pytest.mark.parametrize("shape", [(4,), (1, 4)])
-def test_position_ids_without_a_batch_axis(shape):
-    ids, x = torch.arange(4).view(shape), torch.randn(4, 4, 3)
-    model = Lambda(lambda m, x: x + m.positions(ids), positions=nn.Embedding(4, 3))
-    assert_refused(model, fastdp.Clipper(model, 1.0), wavy_losses(model, x), "positions.weight")
-    model.function = lambda m, x: x + m.positions(ids.expand(len(x), 4))
-    assert_matches_loop(model, [x])
+def test_functional_batch_norm_is_refused_even_ahead_of_the_first_layer():
+    model = Lambda(
+        lambda m, x: m.layer(F.batch_norm(x, None, None, training=True)), layer=mlp(3, 3)
+    )
+    fastdp.Clipper(model, 1.0)
+    with pytest.raises(FastDPError, match="BatchNorm"):
+        model(torch.randn(4, 3))
 
 
 def contrastive(model, x):
@@ -82,7 +80,7 @@ def test_a_small_batch_proves_nothing_about_a_large_one():
 
 def test_a_site_without_gradient_stays_unproven():
     def forward(m, x):
-        return m.main(x) + m.gate * m.down(x.transpose(0, 1)).transpose(0, 1)
+        return m.main(x) + m.gate * m.down(x).mean(0)
 
     model, x = Lambda(forward, main=mlp(3, 3), down=mlp(3, 3), gate=0.0), torch.randn(4, 4, 3)
     clipper = assert_matches_loop(model, [x])

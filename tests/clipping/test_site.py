@@ -21,17 +21,25 @@ class DoublesInPlace(torch.autograd.Function):
         return grad.mul_(2)
 
 
-def with_mask(m, x):
-    return torch.func.functional_call(m.layer, {"weight": m.layer.weight * 0.5}, x)
+class Scales(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, scale):
+        ctx.save_for_backward(x, scale)
+        return x * scale
+
+    @staticmethod
+    def backward(ctx, grad):
+        x, scale = ctx.saved_tensors
+        return grad * scale, (grad * x).sum(0)
 
 
 OUTSIDE = nn.Parameter(torch.ones(4, 3))
 UNSUPPORTED = {
-    "weight in a matmul": (lambda m, x: m.layer(x) @ m.layer.weight, "'layer.weight'"),
-    "loose parameter": (lambda m, x: m.layer(x) * m.scale, "'scale'"),
-    "unknown layer": (lambda m, x: m.prelu(m.layer(x)), r"'prelu.weight' \(of a PReLU\)"),
-    "derived weight": (with_mask, r"'layer\.\w+'"),
-    "weight decay": (lambda m, x: m.layer(x) + m.layer.bias.square().sum(), "'layer.bias'"),
+    "custom function": (lambda m, x: Scales.apply(m.layer(x), m.scale), "'scale'.*custom"),
+    "custom function of a derived weight": (
+        lambda m, x: Scales.apply(m.layer(x), m.scale.exp()) * m.scale.exp(),
+        "'scale'.*custom",
+    ),
     "outside the model": (lambda m, x: m.layer(x) * OUTSIDE, "not a parameter of the"),
     "reentrant": (
         lambda m, x: checkpoint(m.layer, x.requires_grad_(), use_reentrant=True),
@@ -44,7 +52,7 @@ UNSUPPORTED = {
 @pytest.mark.parametrize("samples", [1, 4])
 @pytest.mark.parametrize("case", UNSUPPORTED)
 def test_a_refusal_leaves_the_sum_as_it_was(case, samples, schedule):
-    parts = {"layer": nn.Linear(3, 3), "scale": nn.Parameter(torch.ones(3)), "prelu": nn.PReLU()}
+    parts = {"layer": nn.Linear(3, 3), "scale": nn.Parameter(torch.ones(3))}
     model, x = Lambda(lambda m, x: m.layer(x), **parts), torch.randn(samples, 3)
     clipper = fastdp.Clipper(model, 0.1, schedule=schedule)
     clipper.backward(wavy_losses(model, x))
@@ -59,12 +67,14 @@ def test_a_refusal_leaves_the_sum_as_it_was(case, samples, schedule):
     torch.testing.assert_close(flat_grad(model), 2 * once, rtol=1e-5, atol=1e-8)
 
 
-def test_a_layer_added_after_set_up_is_refused():
-    model = mlp(3, 3)
+def test_a_layer_added_after_set_up_is_refused_once():
+    model, x = mlp(3, 3), torch.randn(4, 3)
     clipper = fastdp.Clipper(model, 1.0)
     model.append(nn.Linear(3, 2))
     with pytest.raises(FastDPError, match=r"'1\.\w+'.*added after"):
-        clipper.backward(wavy_losses(model, torch.randn(4, 3)))
+        clipper.backward(wavy_losses(model, x))
+    clipper.backward(wavy_losses(model, x))
+    assert_sums(model, loop(model, [x]), 1.0)
 
 
 def test_a_held_gradient_that_is_overwritten_is_refused():
@@ -166,9 +176,11 @@ def test_guards_survive_swapped_tensors():
     model = nn.Sequential(nn.Linear(3, 3), nn.PReLU())
     clipper = fastdp.Clipper(model, 1.0)
     torch.utils.swap_tensors(model[1].weight, nn.Parameter(torch.ones(1)))
-    with pytest.raises(FastDPError, match="PReLU"):
-        clipper.backward(wavy_losses(model, torch.randn(4, 3)))
-    assert model[1].weight.grad is None
+    x = torch.randn(4, 3)
+    clipper.backward(wavy_losses(model, x))
+    with pytest.raises(FastDPError, match=r"1\.weight"):
+        model[1].weight.sum().backward()
+    assert_sums(model, loop(model, [x]), 1.0)
 
 
 @pytest.mark.parametrize("compiled", [False, True])

@@ -242,3 +242,16 @@ def test_bad_arguments():
         fastdp.verify(model, wavy_losses, x, schedule="none")
     with pytest.raises(TypeError, match="return a tensor"):
         fastdp.verify(model, lambda m, x: None, x)
+
+
+@pytest.mark.parametrize("key", ["mask", 0])
+def test_extra_parameters(key):
+    model, mask = nn.Linear(3, 2).requires_grad_(False), torch.randn(2, 3, requires_grad=True)
+
+    def losses_fn(m, x, masks):
+        weights = {"weight": m.weight * masks[key].sigmoid()}
+        return torch.func.functional_call(m, weights, x).sin().sum(1)
+
+    extras = {key: mask} if key else iter([mask])
+    verdict = fastdp.verify(model, losses_fn, torch.randn(4, 3), extra_parameters=extras)
+    assert verdict and [p.status for p in verdict.parameters] == ["ok"] and mask.grad is None

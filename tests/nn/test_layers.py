@@ -164,7 +164,7 @@ def test_wide_convolutions(settings, route, device):
 def test_an_input_without_a_batch_axis_is_one_sample(layer, shape):
     x, clipper = torch.randn(shape), fastdp.Clipper(layer, 1.0)
     torch.testing.assert_close(layer(x), stock_copy(layer)(x))
-    with pytest.raises(fastdp.FastDPError, match="not batch-first"):
+    with pytest.raises(fastdp.FastDPError, match="more than one sample"):
         clipper.backward(layer(x).view(4, -1).sum(1))
 
 

@@ -1,0 +1,93 @@
+"""Row layouts: which sample owns each index along one axis of a site's output."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Regular(NamedTuple):
+    """The axis is `[outer, B, inner]`, folded. Batch-first is axis 0 with nothing folded in."""
+
+    axis: int
+    samples: int
+    outer: int = 1
+    inner: int = 1
+
+    @property
+    def one_row_each(self) -> bool:
+        return self.outer * self.inner == 1
+
+    def owners(self) -> Tensor:
+        owners = torch.arange(self.samples, device="cpu")
+        return owners.repeat_interleave(self.inner).repeat(self.outer)
+
+    def by_sample(self, rows: Tensor) -> Tensor:
+        """`[n, ...]` as `[B, rows of one sample, ...]`."""
+        split = rows.unflatten(0, (self.outer, self.samples, self.inner))
+        return split.transpose(0, 1).flatten(1, 2)
+
+
+class Ragged:
+    """Any assignment, as in a packed sequence or an expert. A row of owner -1 has no gradient."""
+
+    one_row_each = False
+
+    def __init__(self, axis: int, samples: int, owners: Tensor) -> None:
+        self.axis, self.samples, self._owners = axis, samples, owners
+
+    def owners(self) -> Tensor:
+        return self._owners
+
+    def by_sample(self, rows: Tensor) -> Tensor:
+        """`[n, ...]` as `[B, most rows of one sample, ...]`, padded with zeros."""
+        owned = masks(self)
+        longest = max(int(owned.sum(1).max()), 1)
+        valid, index = owned.sort(dim=1, descending=True, stable=True)
+        valid, index = valid[:, :longest].to(rows.device), index[:, :longest].to(rows.device)
+        return torch.where(valid.view(*valid.shape, *[1] * (rows.dim() - 1)), rows[index], 0)
+
+
+Layout = Regular | Ragged
+# For a site whose gradient is zero throughout, so that it leaves no record.
+SILENT = Regular(0, 0, 0, 0)
+
+
+def masks(layout: Layout) -> Tensor:
+    """Bool `[B, n]`: the rows of each sample."""
+    return layout.owners() == torch.arange(layout.samples, device="cpu")[:, None]
+
+
+def rows_of(grads: Tensor, axis: int, owned: Tensor) -> Tensor:
+    """`[len(owned), *grads.shape]`: for each mask, `grads` with all other rows set to zero."""
+    shape = [len(owned)] + [1] * grads.dim()
+    shape[axis + 1] = owned.shape[1]
+    return torch.where(owned.to(grads.device).view(shape), grads, 0)
+
+
+class Pattern(NamedTuple):
+    """A regular layout for any batch: one of `outer` and `inner` is fixed, the other is 0."""
+
+    axis: int
+    outer: int
+    inner: int
+
+    def fit(self, shape: tuple[int, ...], samples: int) -> Regular | None:
+        free, rest = divmod(shape[self.axis], samples * (self.outer or self.inner))
+        return None if rest else Regular(self.axis, samples, self.outer or free, self.inner or free)
+
+
+def patterns_of(layout: Regular) -> set[Pattern]:
+    return {Pattern(layout.axis, layout.outer, 0), Pattern(layout.axis, 0, layout.inner)}
+
+
+def regular_layouts(axis: int, rows: int, samples: int) -> list[Regular]:
+    each, rest = divmod(rows, samples)
+    outers = [] if rest else [outer for outer in range(1, each + 1) if each % outer == 0]
+    return [Regular(axis, samples, outer, each // outer) for outer in outers]
+
+
+def only_fit(patterns: set[Pattern], shape: tuple[int, ...], samples: int) -> Regular | None:
+    """The layout, if all the patterns that fit agree on it."""
+    fits = {fit for pattern in patterns if (fit := pattern.fit(shape, samples))}
+    return fits.pop() if len(fits) == 1 else None

@@ -1,0 +1,98 @@
+"""The slow site, for any function: its backward is run once for each sample's rows."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastdp.clipping import layouts, site
+from fastdp.clipping.layouts import Layout
+from fastdp.clipping.pieces import stacked, vjp
+from fastdp.clipping.records import SlowRecord
+from fastdp.errors import FastDPError
+
+
+class Call(NamedTuple):
+    """A result with a graph of its own, whose leaves stand for the inputs and the weights."""
+
+    result: Tensor
+    inputs: Sequence[Tensor]
+    weights: Sequence[Tensor]
+    # If `result` is not finite: the same, from inputs with zeros for what was not finite.
+    cleaned: Tensor | None
+
+
+def _sample_grads(call: Call, name: str, grads: Tensor, layout: Layout) -> list[Tensor | None]:
+    """All rows take part in each sample's backward, where 0·NaN would spoil every sample."""
+    result, owned = call.result, layouts.masks(layout)
+    spoilt = torch.zeros(layout.samples, dtype=torch.bool, device="cpu")
+    if call.cleaned is not None:
+        differs = (call.cleaned != result).movedim(layout.axis, 0).reshape(owned.shape[1], -1)
+        broken = ~result.isfinite().movedim(layout.axis, 0).reshape(owned.shape[1], -1).all(1).cpu()
+        spoilt = (owned & broken).any(1)
+        if not (owned[~spoilt] & differs.any(1).cpu()).any():
+            result = call.cleaned
+    unswitched = vjp([result], call.weights, [torch.zeros_like(grads)])
+    if not all(grad is None or grad.isfinite().all() for grad in unswitched):
+        raise FastDPError(
+            f"In {name}, which takes the slow rule, a value that is not finite would spoil the "
+            "gradients of all samples. Keep its inputs in a range where it has a finite gradient."
+        )
+    each = (layouts.rows_of(grads, layout.axis, rows[None])[0] for rows in owned)
+    found = stacked([vjp([result], call.weights, [one]) for one in each])
+    for weight_grads in found:
+        if weight_grads is not None:
+            weight_grads[spoilt] = torch.nan
+    return found
+
+
+class Opaque(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: Call, name: str, *tensors: Tensor) -> Tensor:
+        ctx.call, ctx.function_name = call, name
+        ctx.set_materialize_grads(False)
+        return call.result.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        receiver, (grads, layout, _) = site.enter(ctx, grads)
+        call, edges = ctx.call, ctx.next_functions[ctx.first_weight :]
+        if call is None:
+            raise RuntimeError("Trying to backward through the graph a second time.")
+        if receiver and receiver.last:
+            ctx.call = None
+        input_grads: Sequence[Tensor | None] = [None] * len(call.inputs)
+        if grads is not None and call.inputs:
+            input_grads = vjp([call.result], call.inputs, [grads])
+        if receiver and grads is not None and layout is not None:
+            found = _sample_grads(call, ctx.function_name, grads, layout)
+            for edge, weight_grads in zip(edges, found, strict=True):
+                if weight_grads is not None:
+                    receiver.deliver(edge, SlowRecord(weight_grads))
+        return None, None, *input_grads, *[None] * len(edges)
+
+
+Opaque._backward_cls.is_site = True
+
+
+def adopt(
+    channel: int,
+    name: str,
+    number: int,
+    call: Call,
+    inputs: Sequence[Tensor],
+    weights: Sequence[Tensor],
+) -> Tensor:
+    """Result `number` of the function `name`, as the output of a site."""
+    output = Opaque.apply(call, name, *inputs, *weights)
+    kind: Hashable = name, number
+    return site.describe(
+        output,
+        channel,
+        kind,
+        weights,
+        row_axes=output.dim(),
+        on_data=True,
+        first_weight=len(inputs),
+    )

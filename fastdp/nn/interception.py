@@ -1,0 +1,164 @@
+"""Watches a model's torch calls, and makes a site wherever a weight meets anything else."""
+
+import contextlib
+import functools
+import inspect
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+
+from fastdp.clipping.outputs import ModelOutput, tensors_in
+from fastdp.clipping.site import sites_are_made
+from fastdp.errors import FastDPError
+from fastdp.nn import broadcasts, layer_functions, recurrent, slow_rule
+from fastdp.nn.origins import DATA, WEIGHT, is_marked_weight, mark_data, mark_weight, origin
+from fastdp.nn.sites import Sites, is_checkpointed, outside_checkpoints
+
+Function = Callable[..., Any]
+
+# These give no tensor, and are most of what a model calls.
+_PROPERTIES = ("shape", "dtype", "device", "ndim", "requires_grad", "grad_fn", "_base")
+_QUERIES = {getattr(Tensor, name).__get__ for name in _PROPERTIES}
+_QUERIES |= {Tensor.size, Tensor.dim, Tensor.numel, Tensor.stride, Tensor.is_contiguous}
+_QUERIES |= {Tensor.__len__, Tensor.is_floating_point, Tensor.__hash__, Tensor.item}
+# Any further tensor only lends its shape, dtype or device.
+_FIRST_COUNTS = {"to", "type_as", "view_as", "reshape_as", "expand_as"}
+
+
+@functools.cache
+def _name(func: Function) -> str:
+    """Only torch's own functions are known by their names."""
+    own = isinstance(
+        func, types.BuiltinFunctionType | types.MethodDescriptorType | types.WrapperDescriptorType
+    )
+    module = getattr(func, "__module__", None) or "torch"
+    return func.__name__ if own and module.startswith("torch") else ""
+
+
+def _sources(name: str, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    """The tensors whose values go into the result."""
+    if name in _FIRST_COUNTS:
+        return [args[0]]
+    if name.startswith("new") or name.endswith("_like"):
+        return tensors_in(*args[1:])
+    return tensors_in(*args, *kwargs.values()) if kwargs else tensors_in(*args)
+
+
+@functools.cache
+def _opened(func: Function) -> Function | None:
+    """A copy of one of torch's Python functions that runs its body, without handing over again."""
+    checks = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
+    if type(func) is not types.FunctionType or not any(
+        check in func.__code__.co_names and check in func.__globals__ for check in checks
+    ):
+        return None
+    scope = func.__globals__ | dict.fromkeys(checks, lambda *_: False)
+    copy = types.FunctionType(func.__code__, scope, None, func.__defaults__, func.__closure__)
+    copy.__kwdefaults__ = func.__kwdefaults__
+    return copy
+
+
+def _fits(rule: Function, *args: Any, **kwargs: Any) -> bool:
+    try:
+        _signature(rule).bind(*args, **kwargs)
+    except TypeError:
+        return False
+    return True
+
+
+_signature = functools.cache(inspect.signature)
+
+
+class Interceptor(TorchFunctionMode):
+    def __init__(self, channel: int) -> None:
+        super().__init__()
+        self.sites = Sites(channel)
+        # Whether it has seen a weight at all, and whether under a checkpoint.
+        self.needed = self.needed_in_backward = False
+
+    @property
+    def is_active(self) -> bool:
+        return (
+            torch._C._len_torch_function_stack() > 0 and self in _get_current_function_mode_stack()
+        )
+
+    def __torch_function__(
+        self, func: Function, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if torch.compiler.is_compiling() or func in _QUERIES:
+            return func(*args, **(kwargs or {}))
+        return self.run(func, args, kwargs or {})
+
+    def run_in_loss(self, func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
+        """For a call on the model's outputs, which seldom involves a weight."""
+        for tensor in tensors_in(*args, *kwargs.values()):
+            if tensor.requires_grad and (
+                type(tensor) is not ModelOutput or is_marked_weight(tensor)
+            ):
+                return self.run(func, args, kwargs)
+        return func(*args, **kwargs)
+
+    def run(self, func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
+        name, channel = _name(func), self.sites.channel
+        origins = [origin(tensor, channel) for tensor in _sources(name, args, kwargs)]
+        on_data = DATA in origins
+        if on_data and func is torch.nn.functional.batch_norm and kwargs.get("training"):
+            raise FastDPError(
+                "BatchNorm (training=True) normalises with the statistics of the batch, which "
+                "mixes samples. Use GroupNorm, or running statistics that stay as they are."
+            )
+        if WEIGHT in origins and sites_are_made():
+            self.needed = True
+            self.needed_in_backward |= is_checkpointed()
+            with contextlib.nullcontext() if on_data else outside_checkpoints():
+                result = self._with_sites(func, name, on_data, args, kwargs)
+            if not on_data:
+                for tensor in tensors_in(result):
+                    if origin(tensor, channel) != DATA:
+                        mark_weight(tensor, channel)
+        else:
+            result = func(*args, **kwargs)
+        if on_data:
+            self._mark_results(name, args, kwargs, result)
+        return result
+
+    def _mark_results(self, name: str, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        written = args[0] if name == "__setitem__" else result
+        if name == "__setitem__" or (args and result is args[0] and name.endswith("_")):
+            if written._base is not None:
+                mark_data(written._base)
+        elif not isinstance(result, Tensor):
+            # A function such as `broadcast_tensors` may return a weight as it was.
+            written = [one for one in tensors_in(result) if one.grad_fn or not one.requires_grad]
+        for tensor in tensors_in(written):
+            if not isinstance(tensor, torch.nn.Parameter):
+                mark_data(tensor)
+
+    def _with_sites(
+        self, func: Function, name: str, on_data: bool, args: Any, kwargs: dict[str, Any]
+    ) -> Any:
+        sites, result = self.sites, NotImplemented
+        rule = layer_functions.PYTHON_FUNCTIONS.get(func) or layer_functions.FUNCTIONS.get(name)
+        if rule is not None:
+            if _fits(rule, sites, *args, **kwargs):
+                with self:
+                    result = rule(sites, *args, **kwargs)
+        elif name in recurrent.FUNCTIONS:
+            if on_data:
+                result = recurrent.FUNCTIONS[name](sites, *args, **kwargs)
+        elif name in broadcasts.FUNCTIONS or broadcasts.broadcasts_all(name):
+            rule = broadcasts.FUNCTIONS.get(name, broadcasts.pointwise)
+            if "out" not in kwargs and _fits(rule, sites, func, *args, **kwargs):
+                result = rule(sites, func, *args, **kwargs)
+        elif opened := _opened(func):
+            with self:
+                return opened(*args, **kwargs)
+        if result is not NotImplemented:
+            return result
+        if not on_data:
+            return func(*args, **kwargs)
+        return slow_rule.run(sites, func, args, kwargs)
