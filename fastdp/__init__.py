@@ -8,6 +8,7 @@ from fastdp.integrations.opacus import PrivacyEngine
 from fastdp.nn.convert import convert
 from fastdp.nn.validator import ModuleValidator
 from fastdp.privacy.accountant import Accountant, BudgetExhausted
+from fastdp.privacy.adaptive import AdaptiveBound
 from fastdp.privacy.loader import PoissonLoader
 from fastdp.privacy.optimizer import DPOptimizer
 from fastdp.privacy.physical import BatchMemoryManager
@@ -15,6 +16,7 @@ from fastdp.privacy.physical import BatchMemoryManager
 __version__ = "0.1.0"
 __all__ = [
     "Accountant",
+    "AdaptiveBound",
     "BatchMemoryManager",
     "BudgetExhausted",
     "Clipper",

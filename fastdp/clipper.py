@@ -1,15 +1,17 @@
 """Joins a converted model to a backward pass."""
 
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fastdp import ops
-from fastdp.clipping import graph, outputs, passes, site
+from fastdp.clipping import graph, outputs, schedules, site
+from fastdp.clipping.bounds import KINDS, Bounds, ClipFunction
 from fastdp.clipping.cuts import find_cuts
 from fastdp.clipping.objective import Objective
+from fastdp.clipping.passes import Proven
 from fastdp.clipping.probe import Prover
 from fastdp.clipping.reductions import ScalarObjective, find_reductions, refusal
 from fastdp.clipping.routes import ROUTES, STREAM, Plan, PlanEntry
@@ -21,6 +23,8 @@ from fastdp.nn.attachment import Attachment
 from fastdp.nn.convert import check_model, convert
 from fastdp.nn.inspection import extra_members, inspect_model
 from fastdp.ops.checks import positive
+
+_SCHEDULES = {"one_pass": schedules.one_pass, "two_pass": schedules.two_pass}
 
 
 def _one_of(name: str, value: str, choices: tuple[str, ...]) -> str:
@@ -68,8 +72,11 @@ class Clipper:
 
     Args:
         model: It is converted in place. A clipper that it already has is removed.
-        max_grad_norm: The bound C.
-        clipping: "flat": one norm over all trainable parameters.
+        max_grad_norm: The bound C. For "per_layer" it may also be a mapping from the names of
+            modules or parameters to their bounds, or one bound for each trainable parameter.
+        clipping: "flat" takes one norm over all trainable parameters. "per_layer" clips each of L
+            layers to C/√L, or each named group to its bound. "automatic" scales every gradient by
+            C/(‖gᵢ‖ + 0.01). "adaptive" is flat, with a C that the `DPOptimizer` moves.
         schedule: "one_pass" holds each layer's record until the end of one backward pass.
             "two_pass" takes the norms in a first pass and the sums in a second.
         loss_reduction: Whether a scalar `loss.backward()` is of a "mean" or a "sum" over samples.
@@ -84,7 +91,7 @@ class Clipper:
     def __init__(
         self,
         model: nn.Module,
-        max_grad_norm: float,
+        max_grad_norm: Bounds,
         *,
         clipping: str = "flat",
         schedule: str = "one_pass",
@@ -94,14 +101,16 @@ class Clipper:
         extra_parameters: Iterable[Tensor] | Mapping[str, Tensor] = (),
     ) -> None:
         check_model(model)
-        self.max_grad_norm = max_grad_norm
         self._loss_scale = positive("loss_scale", loss_scale)
-        _one_of("clipping", clipping, ("flat",))
-        self._two_pass = _one_of("schedule", schedule, ("one_pass", "two_pass")) == "two_pass"
+        _one_of("clipping", clipping, KINDS)
+        self._schedule = _SCHEDULES[_one_of("schedule", schedule, tuple(_SCHEDULES))]
         self._loss_reduction = _one_of("loss_reduction", loss_reduction, ("mean", "sum"))
         self._slots = Slots(site.new_channel(), _routes_by_layer(model, routes))
         self._extras = extra_members(extra_parameters)
         members = inspect_model(model)
+        distinct = {id(member.parameter): member for member in reversed(members + self._extras)}
+        named = [one for one in members + self._extras if distinct[id(one.parameter)] is one]
+        self._clip_function = ClipFunction(clipping, max_grad_norm, self._loss_scale, named)
 
         self._model = convert(model)
         self._attachment: Attachment | None = Attachment(
@@ -115,14 +124,17 @@ class Clipper:
         self._keep: Tensor | None = None
         # Each is told the number of samples before a backward writes, and may refuse it.
         self._observers: list[Callable[[int], None]] = []
+        # Each is given the norms and the `keep` of a backward that has been written.
+        self._listeners: list[Callable[[Tensor, Tensor | None], None]] = []
 
     @property
     def max_grad_norm(self) -> float:
-        return self._max_grad_norm
+        """The most that a sample adds over all parameters. Setting it scales each group's bound."""
+        return self._clip_function.bound
 
     @max_grad_norm.setter
     def max_grad_norm(self, value: float) -> None:
-        self._max_grad_norm = positive("max_grad_norm", value)
+        self._clip_function.bound = positive("max_grad_norm", value)
 
     @property
     def norms(self) -> Tensor | None:
@@ -238,34 +250,13 @@ class Clipper:
             graph.refuse_reentrant_checkpoints(objective.survey)
         with torch.no_grad():
             self._prover.prove(objective)
-            proven = passes.Proven(objective, self._prover, find_cuts(objective))
-            if self._two_pass:
-                squares = passes.NormPass(proven).run()
-                factors, norms = self._factors(list(squares.values()), objective, keep)
-                self._announce(objective.samples)
-                with self._sums.writing(self._slots):
-                    passes.SumPass(proven, self._sums, factors, squares).run()
-            else:
-                records = passes.RecordPass(proven).run()
-                with torch._C._AutoDispatchBelowAutograd():
-                    factors, norms = self._factors(passes.squared_norms(records), objective, keep)
-                    self._announce(objective.samples)
-                    with self._sums.writing(self._slots):
-                        self._sums.add(records, factors)
+            proven = Proven(objective, self._prover, find_cuts(objective))
+            announce = functools.partial(self._announce, objective.samples)
+            job = schedules.Job(
+                proven, self._clip_function, self._slots, self._sums, keep, announce
+            )
+            self._norms = self._schedule(job)
             self._sums.start(objective.reached.values())
             objective.write_input_grads()
-        self._norms = norms
-
-    def _factors(
-        self, parts: list[Tensor], objective: Objective, keep: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
-        """Clip factors for the scaled gradients, and the unscaled norms."""
-        root, scale = objective.root, self._loss_scale
-        parts = parts or [root.new_zeros(1, objective.samples, dtype=wide(root.dtype))]
-        squares = torch.vstack(
-            [part if part.device == root.device else part.to(root.device) for part in parts]
-        )
-        factors, norms = ops.clip_factors(squares, self._max_grad_norm * scale)
-        if keep is not None:
-            factors = torch.where(keep.to(factors.device), factors, 0)
-        return (factors, norms) if scale == 1 else (factors / scale, norms / scale)
+            for listener in self._listeners:
+                listener(self._norms, keep)

@@ -213,7 +213,7 @@ def test_a_newer_clipper_takes_over():
         ({"max_grad_norm": float("inf")}, ValueError),
         ({"max_grad_norm": "1"}, TypeError),
         ({"max_grad_norm": [1.0]}, TypeError),
-        ({"clipping": "per_layer"}, ValueError),
+        ({"clipping": "per_sample"}, ValueError),
         ({"schedule": "three_pass"}, ValueError),
         ({"loss_reduction": "none"}, ValueError),
         ({"loss_scale": -1}, ValueError),

@@ -1,6 +1,7 @@
 """The passes that turn records into clip factors and sums."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -120,8 +121,8 @@ class Pass(ABC):
         return record
 
 
-class RecordPass(Pass):
-    """The only pass of the one-pass schedule."""
+class HoldingPass(Pass):
+    """Holds the records until their clip factors are known."""
 
     def __init__(self, proven: Proven) -> None:
         super().__init__(proven)
@@ -130,14 +131,21 @@ class RecordPass(Pass):
     def use(self, slot: Slot, record: Record) -> None:
         self._records.put(slot, record)
 
-    def run(self) -> dict[Slot, Record]:
-        self._backward()
+    def records_of(self, slots: Iterable[Slot]) -> dict[Slot, Record]:
         records = {}
-        for slot in list(self._records.held):
+        for slot in [slot for slot in slots if slot in self._records.held]:
             held = self._records.take(slot)
             slot.shared |= len(held) > 1
             records[slot] = self._merged(slot, held) if len(held) > 1 else held[0]
         return records
+
+
+class RecordPass(HoldingPass):
+    """The only pass of the one-pass schedule."""
+
+    def run(self) -> dict[Slot, Record]:
+        self._backward()
+        return self.records_of(self._records.held)
 
 
 class NormPass(Pass):
@@ -164,7 +172,11 @@ class SumPass(Pass):
     """The second of two passes."""
 
     def __init__(
-        self, proven: Proven, sums: GradientSums, factors: Tensor, first: dict[Slot, Tensor]
+        self,
+        proven: Proven,
+        sums: GradientSums,
+        factors: dict[Slot, Tensor],
+        first: dict[Slot, Tensor],
     ) -> None:
         super().__init__(proven)
         self._sums, self._factors, self._first = sums, factors, first
@@ -174,7 +186,7 @@ class SumPass(Pass):
         # random recomputation, it is shrunk back to that norm.
         then, now = self._first[slot], record.squared_norms()
         shrink = torch.where(now <= then, 1, (then / now).sqrt().nan_to_num(0, 0))
-        self._sums.add({slot: record}, self._factors.to(shrink.device) * shrink)
+        self._sums.add({slot: record}, self._factors[slot].to(shrink.device) * shrink)
 
     def run(self) -> None:
         self._backward()

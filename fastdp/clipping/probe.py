@@ -175,7 +175,7 @@ class Prover:
         if foreign is not None:
             raise outside_the_model(foreign)
         for site in wanted:
-            site.layout = SILENT
+            site.layout = SILENT if site.on_data or 0 in site.shape else None
         for site, reading in readings.items():
             if not isinstance(site, CompiledSite):
                 site.layout = _layout(site, reading)
@@ -208,12 +208,17 @@ class Prover:
             by_key.setdefault(site.key, [])
             if reading.owners_seen or reading.layout is None:
                 by_key[site.key].append(site)
+        # No gradient at all, not even zeros, comes to a site that lies behind another's weight.
+        unreached = {site.key for site in wanted if not site.on_data and 0 not in site.shape}
+        unreached -= {site.key for site in readings}
         uses = Counter(id(leaf) for site in readings for leaf in site.leaves)
         for key, sites in by_key.items():
             self._assumed.pop(key, None)
             for memory in (self._proven, self._chained, self._silent):
                 memory.discard(key)
-            if not sites:
+            if not sites and key in unreached:
+                self._chained.add(key)
+            elif not sites:
                 self._silent.add(key)
             elif all(not site.on_data and site.layout is None for site in sites):
                 self._chained.add(key)

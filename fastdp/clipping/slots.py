@@ -18,13 +18,18 @@ class Member(NamedTuple):
     attribute: str
     module: torch.nn.Module | None  # None for an extra parameter.
 
+    @property
+    def name(self) -> str:
+        return ".".join(filter(None, (self.module_name, self.attribute)))
+
 
 class Slot:
     """A parameter, with the guard that keeps every ordinary gradient away from its `.grad`."""
 
     def __init__(self, member: Member, channel: int, route: str | None) -> None:
         self.parameter = member.parameter
-        self.name = ".".join(filter(None, (member.module_name, member.attribute)))
+        self.name = member.name
+        self.layer = member.name if member.module is None else member.module_name
         self.owner = type(member.module).__name__ if member.module is not None else None
         self.is_weight = member.attribute == "weight"
         self.wanted_route = route

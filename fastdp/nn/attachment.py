@@ -83,7 +83,8 @@ class Attachment:
         self.wake()
 
     def wake(self) -> None:
-        if self._awake:
+        # What torch.compile returns would be compiled again whenever the interceptor came or went.
+        if self._awake or type(self._model).__name__ == "OptimizedModule":
             return
         self._awake = True
         for module in self._model.modules():

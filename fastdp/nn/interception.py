@@ -39,6 +39,12 @@ def _name(func: Function) -> str:
     return func.__name__ if own and module.startswith("torch") else ""
 
 
+def _is_one_integer(index: Any) -> bool:
+    return (
+        isinstance(index, Tensor) and index.dim() == 0 and index.dtype in (torch.int32, torch.int64)
+    )
+
+
 def _sources(name: str, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
     """The tensors whose values go into the result."""
     if name in _FIRST_COUNTS:
@@ -104,6 +110,9 @@ class Interceptor(TorchFunctionMode):
 
     def run(self, func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
         name, channel = _name(func), self.sites.channel
+        if name == "__getitem__" and _is_one_integer(args[1]) and self.sites.is_weight(args[0]):
+            # As an expert is picked: the result is still a weight, whatever chose it.
+            args = (args[0], int(args[1]))
         origins = [origin(tensor, channel) for tensor in _sources(name, args, kwargs)]
         on_data = DATA in origins
         if on_data and func is torch.nn.functional.batch_norm and kwargs.get("training"):

@@ -3,7 +3,7 @@
 import weakref
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fastdp.clipper import Clipper
 from fastdp.errors import FastDPError
@@ -31,7 +31,7 @@ class Ledger:
         # The epoch of the draw in progress, and the rows of its oldest batch that are in the sums.
         self._epoch: Epoch | None = None
         self._rows = 0
-        self._held: list[tuple[nn.Parameter, Tensor]] = []
+        self._held: list[tuple[Tensor, Tensor]] = []
         self._spans_batches = False
         # The batch whose padding the clipper has been told of.
         self._masked: PhysicalBatch | None = None

@@ -1,20 +1,24 @@
 """Adds noise to the clipped sum and divides it, then steps an ordinary optimizer."""
 
+import math
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from fastdp import ops
 from fastdp.clipper import Clipper
+from fastdp.clipping.bounds import ADAPTIVE
 from fastdp.errors import FastDPError
 from fastdp.kernels.numerics import wide
 from fastdp.ops.checks import positive
 from fastdp.ops.noise import check_seed
 from fastdp.privacy.accountant import Accountant
+from fastdp.privacy.adaptive import AdaptiveBound, UnclippedCount
 from fastdp.privacy.ledger import Ledger
 from fastdp.privacy.loader import source_of
 
@@ -31,6 +35,16 @@ def check_inner(optimizer: Optimizer) -> None:
         )
 
 
+def _checked_adaptive(adaptive: AdaptiveBound | None, clipper: Clipper) -> AdaptiveBound | None:
+    if not isinstance(adaptive, AdaptiveBound | None):
+        raise TypeError(f"adaptive must be a fastdp.AdaptiveBound, not {type(adaptive).__name__}")
+    if clipper._clip_function.kind == ADAPTIVE:
+        return adaptive or AdaptiveBound()
+    if adaptive is not None:
+        raise ValueError('adaptive needs a Clipper with clipping="adaptive"')
+    return None
+
+
 class DPOptimizer(Optimizer):
     """Sets `p.grad = (p.grad + N(0, σ²C²)) / expected_batch_size`, then takes the inner step.
 
@@ -45,6 +59,7 @@ class DPOptimizer(Optimizer):
         expected_batch_size: The divisor. It must be a constant, never the size of the batch.
         seed: Makes the noise repeatable, for tests: whoever knows it can subtract the noise.
             Without it each step has a new key from the operating system.
+        adaptive: How the bound of a clipper with `clipping="adaptive"` moves.
     """
 
     # Makes a GradScaler hand every step over, so that it can be refused rather than skip steps.
@@ -57,6 +72,8 @@ class DPOptimizer(Optimizer):
         noise_multiplier: float,
         expected_batch_size: float,
         seed: int | None = None,
+        *,
+        adaptive: AdaptiveBound | None = None,
     ) -> None:
         check_inner(optimizer)
         if not isinstance(clipper, Clipper):
@@ -65,6 +82,10 @@ class DPOptimizer(Optimizer):
         self.noise_multiplier = positive("noise_multiplier", noise_multiplier, or_zero=True)
         self.expected_batch_size = positive("expected_batch_size", expected_batch_size)
         self._seed, self._steps = check_seed(seed), 0
+        self._adaptive = _checked_adaptive(adaptive, clipper)
+        if self._adaptive is not None:
+            self._adaptive.split(self.noise_multiplier, self.expected_batch_size)
+        self._count = UnclippedCount(clipper)
         self._ledger: Ledger | None = None
         self._step_hook: Callable[[DPOptimizer], None] | None = None
         # The noise is the sum of this many Gaussians.
@@ -76,6 +97,9 @@ class DPOptimizer(Optimizer):
         # Weak, so that an optimizer which was dropped no longer has a say in backward.
         observer = weakref.WeakMethod(self._before_backward)
         clipper._observers.append(lambda rows: (method := observer()) and method(rows))
+        if self._adaptive is not None:
+            listener = weakref.WeakMethod(self._count.add)
+            clipper._listeners.append(lambda *seen: (method := listener()) and method(*seen))
 
     @property
     def original_optimizer(self) -> Optimizer:
@@ -122,6 +146,8 @@ class DPOptimizer(Optimizer):
     def _before_backward(self, rows: int) -> None:
         if self._ledger is not None:
             self._ledger.before_backward(rows)
+        if self._adaptive is not None:
+            self._count.check()
         self._largest_bound = max(self._largest_bound, self._clipper.max_grad_norm)
 
     def __getattr__(self, name: str) -> Any:
@@ -195,12 +221,20 @@ class DPOptimizer(Optimizer):
                 )
         sums = clipper._sums
         sums.check()
+        gradient_noise, count_noise = noise_multiplier, 0.0
+        if self._adaptive is not None:
+            gradient_noise, count_noise = self._adaptive.split(noise_multiplier, divisor)
         if self._ledger is not None:
             self._ledger.record(noise_multiplier)
             if self._seed is not None:
                 # A run that resumed without the optimizer's state must not repeat its noise.
                 self._steps = max(self._steps, len(self._ledger.accountant) - 1)
-        std = noise_multiplier * max(self._largest_bound, clipper.max_grad_norm)
+        std = gradient_noise * max(self._largest_bound, clipper.max_grad_norm)
+        # The count shares the gradients' draw, in units that give it its own standard deviation.
+        counts: list[Tensor] = []
+        unit = std / count_noise if std and count_noise else 1.0
+        if self._adaptive is not None and trainable:
+            counts.append(self._count.take(trainable[0].parameter.device) * unit)
         with sums.writing(trainable):
             totals = []
             for slot in trainable:
@@ -213,11 +247,14 @@ class DPOptimizer(Optimizer):
             if totals:
                 std /= self._noise_draws**0.5
                 for _ in range(self._noise_draws - 1):
-                    ops.add_noise_(totals, std)
-                ops.add_noise_(totals, std, divisor, self._seed, self._steps - 1)
+                    ops.add_noise_(totals + counts, std)
+                ops.add_noise_(totals + counts, std, divisor, self._seed, self._steps - 1)
             for slot, total in zip(trainable, totals, strict=True):
                 sums.publish(slot, total, final=True)
         self._largest_bound = 0.0
+        if self._adaptive is not None and counts:
+            fraction = counts[0].item() / unit + 0.5
+            clipper.max_grad_norm = self._adaptive.next_bound(clipper.max_grad_norm, fraction)
         for slot in clipper._slots:
             if not slot.parameter.requires_grad:
                 # A sum from before it was frozen has no noise, and the inner step would apply it.
@@ -234,7 +271,9 @@ class DPOptimizer(Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """The inner optimizer's state, and the step count, so that seeded noise never repeats."""
-        own = {"version": _STATE_VERSION, "steps": self._steps}
+        own: dict[str, Any] = {"version": _STATE_VERSION, "steps": self._steps}
+        if self._adaptive is not None:
+            own["max_grad_norm"] = self.max_grad_norm
         return {**self._inner.state_dict(), _STATE_KEY: own}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -245,7 +284,12 @@ class DPOptimizer(Optimizer):
             raise ValueError(f"state_dict is damaged or from a newer fastdp: it holds {own!r}")
         if not isinstance(own.get("steps"), int) or own["steps"] < 0:
             raise ValueError(f"state_dict has a damaged step count: {own.get('steps')!r}")
+        bound = own.get("max_grad_norm", self.max_grad_norm)
+        if not isinstance(bound, float) or not 0 < bound < math.inf:
+            raise ValueError(f"state_dict has a damaged bound: {bound!r}")
         self._inner.load_state_dict(inner)
+        if self._adaptive is not None:
+            self.max_grad_norm = bound
         # Going back to an earlier checkpoint must not draw the same noise again.
         self._steps = max(self._steps, own["steps"])
 

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from fastdp.clipper import Clipper
+from fastdp.clipping.bounds import ADAPTIVE, Bounds
 from fastdp.errors import FastDPError
 from fastdp.integrations.opacus.checkpoints import ACCOUNTANT_KEY, MODULE_KEY, restore
 from fastdp.integrations.opacus.criterion import PerSampleCriterion, check_criterion
@@ -19,6 +20,7 @@ from fastdp.nn.validator import ModuleValidator
 from fastdp.ops.checks import positive
 from fastdp.privacy import checkpoint
 from fastdp.privacy.accountant import Accountant
+from fastdp.privacy.adaptive import AdaptiveBound
 from fastdp.privacy.loader import PoissonLoader, disjoint_loader, source_of
 from fastdp.privacy.optimizer import DPOptimizer, check_inner
 from fastdp.privacy.schedules import Schedule
@@ -26,6 +28,13 @@ from fastdp.privacy.schedules import Schedule
 # Opacus's ways to the same per-sample gradients. Only "ghost" changes what is returned.
 _MODES = ("hooks", "functorch", "ew", "ghost")
 _CLIPPER_OPTIONS = ("schedule", "loss_scale", "routes")
+_ADAPTIVE_OPTIONS = {
+    "target_unclipped_quantile": "quantile",
+    "clipbound_learning_rate": "learning_rate",
+    "unclipped_num_std": "count_noise",
+    "min_clipbound": "smallest",
+    "max_clipbound": "largest",
+}
 
 
 class PrivacyEngine:
@@ -73,7 +82,7 @@ class PrivacyEngine:
         criterion: Any = None,
         data_loader: DataLoader,
         noise_multiplier: float,
-        max_grad_norm: float,
+        max_grad_norm: Bounds,
         batch_first: bool = True,
         loss_reduction: str = "mean",
         poisson_sampling: bool = True,
@@ -96,7 +105,8 @@ class PrivacyEngine:
         check_model(module)
         module = module._module if isinstance(module, GradSampleModule) else module
         optimizer = optimizer._inner if isinstance(optimizer, DPOptimizer) else optimizer
-        _check_options(kwargs, clipping, grad_sample_mode, batch_first)
+        adaptive = _adaptive_bound(kwargs) if clipping == ADAPTIVE else None
+        _check_options(kwargs, grad_sample_mode, batch_first)
         _check_parameters(module, optimizer)
         positive("noise_multiplier", noise_multiplier, or_zero=True)
         if grad_sample_mode == "ghost":
@@ -105,9 +115,15 @@ class PrivacyEngine:
         loader = _private_loader(data_loader, poisson_sampling, sample_rate, rand_on_empty)
         divisor = _divisor(loader, loss_reduction, expected_batch_size)
         seed = self._seed(noise_generator)
+        if adaptive is not None:
+            adaptive.split(noise_multiplier, divisor)
 
-        clipper = Clipper(module, max_grad_norm, loss_reduction=loss_reduction, **kwargs)
-        private = DPOptimizer(optimizer, clipper, noise_multiplier, divisor, seed)
+        clipper = Clipper(
+            module, max_grad_norm, clipping=clipping, loss_reduction=loss_reduction, **kwargs
+        )
+        private = DPOptimizer(
+            optimizer, clipper, noise_multiplier, divisor, seed, adaptive=adaptive
+        )
         private._noise_draws = 4 if self.secure_mode else 1
         private.account(loader, self.accountant)
         self._warn(loader)
@@ -130,7 +146,7 @@ class PrivacyEngine:
         target_epsilon: float,
         target_delta: float,
         epochs: int,
-        max_grad_norm: float,
+        max_grad_norm: Bounds,
         batch_first: bool = True,
         loss_reduction: str = "mean",
         poisson_sampling: bool = True,
@@ -250,9 +266,13 @@ def _parts(optimizer: Any, noise_scheduler: Any, grad_clip_scheduler: Any) -> di
     }
 
 
-def _check_options(others: dict[str, Any], clipping: str, mode: str, batch_first: bool) -> None:
-    if clipping != "flat":
-        raise ValueError(f"clipping must be 'flat', not {clipping!r}")
+def _adaptive_bound(options: dict[str, Any]) -> AdaptiveBound:
+    """Takes its settings out of `options`."""
+    given = _ADAPTIVE_OPTIONS.keys() & options.keys()
+    return AdaptiveBound(**{_ADAPTIVE_OPTIONS[name]: options.pop(name) for name in given})
+
+
+def _check_options(others: dict[str, Any], mode: str, batch_first: bool) -> None:
     if unknown := sorted(set(others) - set(_CLIPPER_OPTIONS)):
         raise TypeError(f"make_private does not support {', '.join(unknown)}")
     if mode not in _MODES:
