@@ -12,6 +12,7 @@ from fastdp.clipping.bounds import KINDS, Bounds, ClipFunction
 from fastdp.clipping.cuts import find_cuts
 from fastdp.clipping.objective import Objective
 from fastdp.clipping.passes import Proven
+from fastdp.clipping.phases import CHECKS, Phases
 from fastdp.clipping.probe import Prover
 from fastdp.clipping.reductions import ScalarObjective, find_reductions, refusal
 from fastdp.clipping.routes import ROUTES, STREAM, Plan, PlanEntry
@@ -116,10 +117,13 @@ class Clipper:
         self._attachment: Attachment | None = Attachment(
             model, self._slots.channel, self._mark_outputs, self.remove
         )
-        self._sums = GradientSums()
+        self._phases = Phases()
+        self._sums = GradientSums(self._phases)
         self._watch(members)
         self._prover = Prover()
-        self._norms: Tensor | None = None
+        self._measured: schedules.Measured | None = None
+        # If set, it runs in place of the schedule, and the clipper writes and announces nothing.
+        self._diversion: Callable[[schedules.Job], None] | None = None
         # Marks the padding of the batch at hand, on top of any `keep`.
         self._keep: Tensor | None = None
         # Each is told the number of samples before a backward writes, and may refuse it.
@@ -139,7 +143,7 @@ class Clipper:
     @property
     def norms(self) -> Tensor | None:
         """‖gᵢ‖ `[B]` before clipping, of the last backward. They are not private."""
-        return self._norms
+        return None if self._measured is None else self._measured.norms
 
     @property
     def plan(self) -> Plan:
@@ -154,7 +158,7 @@ class Clipper:
         """
         if not isinstance(losses, Tensor):
             raise TypeError(f"losses must be a tensor, not {type(losses).__name__}")
-        with torch._C.DisableTorchFunctionSubclass():
+        with torch._C.DisableTorchFunctionSubclass(), self._phases.span(CHECKS):
             if losses.dim() == 0 or losses.shape[1:] not in ((), (1,)):
                 raise ValueError(
                     f"losses must have shape [B] or [B, 1], one per sample, not "
@@ -168,9 +172,10 @@ class Clipper:
                     "losses do not require grad: they are detached, were computed under "
                     "torch.no_grad(), or depend on no trainable parameter"
                 )
-            else:
+            elif self._diversion is None:
                 self._announce(0)
-                self._norms = losses.new_zeros(0, dtype=wide(losses.dtype))
+                norms = losses.new_zeros(0, dtype=wide(losses.dtype))
+                self._measured = schedules.Measured(norms, [], None, self.max_grad_norm)
 
     def remove(self) -> None:
         """Detaches the clipper. The model's layers are ordinary ones again."""
@@ -204,8 +209,12 @@ class Clipper:
     def _scalar_backward(
         self, loss: Tensor, calls: frozenset[outputs.ForwardCall], options: dict[str, Any]
     ) -> bool:
-        if self._attachment is None:
-            return False
+        with self._phases.span(CHECKS):
+            return self._attachment is not None and self._clip_scalar(loss, calls, options)
+
+    def _clip_scalar(
+        self, loss: Tensor, calls: frozenset[outputs.ForwardCall], options: dict[str, Any]
+    ) -> bool:
         self._refresh()
         samples, *other_sizes = {call.samples for call in calls}
         seed = self._loss_scale * (max(samples or 1, 1) if self._loss_reduction == "mean" else 1)
@@ -250,13 +259,17 @@ class Clipper:
             graph.refuse_reentrant_checkpoints(objective.survey)
         with torch.no_grad():
             self._prover.prove(objective)
-            proven = Proven(objective, self._prover, find_cuts(objective))
+            proven = Proven(objective, self._prover, find_cuts(objective), self._phases)
             announce = functools.partial(self._announce, objective.samples)
             job = schedules.Job(
-                proven, self._clip_function, self._slots, self._sums, keep, announce
+                proven, self._clip_function, self._slots, self._sums, keep, announce, []
             )
-            self._norms = self._schedule(job)
+            if self._diversion is not None:
+                self._diversion(job)
+                return
+            norms = self._schedule(job)
+            self._measured = schedules.Measured(norms, job.squares, keep, self.max_grad_norm)
             self._sums.start(objective.reached.values())
             objective.write_input_grads()
             for listener in self._listeners:
-                listener(self._norms, keep)
+                listener(norms, keep)

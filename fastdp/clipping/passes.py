@@ -13,6 +13,7 @@ from fastdp.clipping.cuts import Cuts
 from fastdp.clipping.layouts import SILENT
 from fastdp.clipping.merging import merge
 from fastdp.clipping.objective import Objective
+from fastdp.clipping.phases import BACKWARD, NORMS, SECOND_BACKWARD, Phases
 from fastdp.clipping.probe import Prover
 from fastdp.clipping.records import KeptRecord, Record
 from fastdp.clipping.routes import SLOW
@@ -21,6 +22,9 @@ from fastdp.clipping.slots import Slot
 from fastdp.clipping.sums import GradientSums
 from fastdp.errors import FastDPError
 
+# Squared norms, `[B]` or `[N,B]`, each with the one or N parameters that it is of.
+Squares = list[tuple[list[Slot], Tensor]]
+
 
 class Proven(NamedTuple):
     """A graph whose sites all have their layouts."""
@@ -28,6 +32,7 @@ class Proven(NamedTuple):
     objective: Objective
     prover: Prover
     cuts: Cuts
+    phases: Phases
 
 
 class _Shelf:
@@ -54,7 +59,7 @@ class _Shelf:
 class Pass(ABC):
     """Receives the records of one backward pass, and makes one of those of each parameter."""
 
-    last = True
+    last, phase = True, BACKWARD
 
     def __init__(self, proven: Proven) -> None:
         self.proven, self.objective = proven, proven.objective
@@ -98,7 +103,8 @@ class Pass(ABC):
 
     def _backward(self) -> None:
         try:
-            self.objective.backward(self)
+            with self.proven.phases.span(self.phase):
+                self.objective.backward(self)
         finally:
             self._chains.close()
         for slot in list(self._waiting.held):
@@ -111,7 +117,7 @@ class Pass(ABC):
     def _release(self, slot: Slot) -> None:
         if slot in self._waiting.held:
             # Nothing here is differentiated, and the ops' autograd wrappers cost microseconds.
-            with torch._C._AutoDispatchBelowAutograd():
+            with torch._C._AutoDispatchBelowAutograd(), self.proven.phases.span(NORMS, (slot,)):
                 self.use(slot, self._merged(slot, self._waiting.take(slot)))
 
     def _merged(self, slot: Slot, records: list[Record]) -> Record:
@@ -171,6 +177,8 @@ class NormPass(Pass):
 class SumPass(Pass):
     """The second of two passes."""
 
+    phase = SECOND_BACKWARD
+
     def __init__(
         self,
         proven: Proven,
@@ -192,14 +200,18 @@ class SumPass(Pass):
         self._backward()
 
 
-def squared_norms(records: dict[Slot, Record]) -> list[Tensor]:
-    """Parts, `[B]` or `[N,B]`, of the squared norms. Small parameters share a call."""
-    parts = []
-    together: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
-    for record in records.values():
+def squared_norms(records: dict[Slot, Record], phases: Phases) -> Squares:
+    """Small parameters share a call."""
+    squares = []
+    together: dict[tuple[torch.device, torch.dtype], dict[Slot, Tensor]] = {}
+    for slot, record in records.items():
         if isinstance(record, KeptRecord) and len(record.tensors) == 1:
             (grads,) = record.tensors
-            together.setdefault((grads.device, grads.dtype), []).append(grads)
+            together.setdefault((grads.device, grads.dtype), {})[slot] = grads
         else:
-            parts.append(record.squared_norms())
-    return parts + [ops.kept_norms(group) for group in together.values()]
+            with phases.span(NORMS, (slot,)):
+                squares.append(([slot], record.squared_norms()))
+    for group in together.values():
+        with phases.span(NORMS, slots := list(group)):
+            squares.append((slots, ops.kept_norms(list(group.values()))))
+    return squares

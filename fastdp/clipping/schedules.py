@@ -8,11 +8,22 @@ from torch import Tensor
 
 from fastdp.clipping import passes
 from fastdp.clipping.bounds import PER_LAYER, WHOLE, ClipFunction, Group
-from fastdp.clipping.passes import Proven
+from fastdp.clipping.passes import Proven, Squares
+from fastdp.clipping.phases import NORMS, SUMS
+from fastdp.clipping.records import Record
 from fastdp.clipping.slots import Slot, Slots
 from fastdp.clipping.sums import GradientSums
 from fastdp.errors import FastDPError
 from fastdp.kernels.numerics import wide
+
+
+class Measured(NamedTuple):
+    """The norms of one backward call."""
+
+    norms: Tensor
+    squares: Squares  # Times the square of the loss scale.
+    keep: Tensor | None
+    bound: float
 
 
 class Job(NamedTuple):
@@ -25,16 +36,24 @@ class Job(NamedTuple):
     keep: Tensor | None
     # Is called before anything is written, and may refuse.
     announce: Callable[[], None]
+    # The schedule leaves each parameter's squared norms here.
+    squares: Squares
+
+    def measure(self, records: dict[Slot, Record]) -> list[Tensor]:
+        found = passes.squared_norms(records, self.proven.phases)
+        self.squares.extend(found)
+        return [part for _, part in found]
 
     def factors(self, parts: list[Tensor], group: Group = WHOLE) -> tuple[Tensor, Tensor]:
         root, samples = self.proven.objective.root, self.proven.objective.samples
         parts = parts or [root.new_zeros(1, samples, dtype=wide(root.dtype))]
-        squares = torch.vstack(
-            [part if part.device == root.device else part.to(root.device) for part in parts]
-        )
-        factors, norms = self.clip.factors(squares, group)
-        if self.keep is not None:
-            factors = torch.where(self.keep.to(factors.device), factors, 0)
+        with self.proven.phases.span(NORMS):
+            squares = torch.vstack(
+                [part if part.device == root.device else part.to(root.device) for part in parts]
+            )
+            factors, norms = self.clip.factors(squares, group)
+            if self.keep is not None:
+                factors = torch.where(self.keep.to(factors.device), factors, 0)
         return factors, norms
 
     def groups(self) -> dict[Group, list[Slot]]:
@@ -61,15 +80,16 @@ def one_pass(job: Job) -> Tensor:
         return GroupPass(job).run()
     records = passes.RecordPass(job.proven).run()
     with torch._C._AutoDispatchBelowAutograd():
-        factors, norms = job.factors(passes.squared_norms(records))
+        factors, norms = job.factors(job.measure(records))
         job.announce()
-        with job.sums.writing(job.slots):
+        with job.sums.writing(job.slots), job.proven.phases.span(SUMS):
             job.sums.add(records, factors)
     return norms
 
 
 def two_pass(job: Job) -> Tensor:
     groups, squares = job.groups(), passes.NormPass(job.proven).run()
+    job.squares.extend(([slot], part) for slot, part in squares.items())
     found = {
         group: job.factors([squares[slot] for slot in slots if slot in squares], group)
         for group, slots in groups.items()
@@ -109,8 +129,8 @@ class GroupPass(passes.HoldingPass):
         records = self.records_of(self._groups.pop(group))
         if not records:
             return
-        with torch._C._AutoDispatchBelowAutograd():
-            factors, norms = self._job.factors(passes.squared_norms(records), group)
+        with torch._C._AutoDispatchBelowAutograd(), self.proven.phases.span(SUMS):
+            factors, norms = self._job.factors(self._job.measure(records), group)
             self._norms.append(norms)
             # What it has added to earlier groups stays, within their bounds.
             finite = norms.isfinite()

@@ -1,13 +1,14 @@
 """The clipped sums: `.grad` itself, or an fp32 tensor behind the `.grad` of a 16-bit parameter."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from fastdp import ops
+from fastdp.clipping.phases import SUMS, Phases
 from fastdp.clipping.records import KeptRecord, Record
 from fastdp.clipping.slots import Slot
 from fastdp.errors import FastDPError
@@ -21,7 +22,10 @@ class _Unrounded(NamedTuple):
 
 
 class GradientSums:
-    def __init__(self) -> None:
+    def __init__(self, phases: Phases) -> None:
+        self._phases = phases
+        # Is shown the records and the factors of everything that is added.
+        self.tap: Callable[[dict[Slot, Record], Tensor], None] | None = None
         self._unrounded: dict[Slot, _Unrounded] = {}
         # Gradients that must be cleared before they are used, each with the reason.
         self._tainted: dict[Slot, str] = {}
@@ -86,6 +90,8 @@ class GradientSums:
 
     def add(self, records: dict[Slot, Record], factors: Tensor) -> None:
         """Adds Σ cᵢgᵢ to each parameter's sum, and empties `records` to free them as it goes."""
+        if self.tap is not None:
+            self.tap(records, factors)
         kept: dict[tuple[object, ...], list[tuple[Slot, Tensor, Tensor | None]]] = {}
         while records:
             slot, record = records.popitem()
@@ -95,19 +101,21 @@ class GradientSums:
                 kind = (data.device, data.dtype, total is None)
                 kept.setdefault(kind, []).append((slot, data, total))
                 continue
-            if total is None:
-                total = record.clipped_sum(_suited(factors, data))
-            else:
-                record.accumulate(total, _suited(factors, data))
-            self.publish(slot, total)
+            with self._phases.span(SUMS, (slot,)):
+                if total is None:
+                    total = record.clipped_sum(_suited(factors, data))
+                else:
+                    record.accumulate(total, _suited(factors, data))
+                self.publish(slot, total)
         for group in kept.values():
             slots, grads, totals = zip(*group, strict=True)
-            if totals[0] is None:
-                totals = tuple(ops.kept_clipped_sums(grads, _suited(factors, grads[0])))
-            else:
-                ops.kept_clip_accumulate_(totals, grads, _suited(factors, grads[0]))
-            for slot, total in zip(slots, totals, strict=True):
-                self.publish(slot, total)
+            with self._phases.span(SUMS, slots):
+                if totals[0] is None:
+                    totals = tuple(ops.kept_clipped_sums(grads, _suited(factors, grads[0])))
+                else:
+                    ops.kept_clip_accumulate_(totals, grads, _suited(factors, grads[0]))
+                for slot, total in zip(slots, totals, strict=True):
+                    self.publish(slot, total)
 
 
 def _suited(factors: Tensor, data: Tensor) -> Tensor:

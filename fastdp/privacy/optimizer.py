@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 from fastdp import ops
 from fastdp.clipper import Clipper
 from fastdp.clipping.bounds import ADAPTIVE
+from fastdp.clipping.phases import NOISE, STEP
 from fastdp.errors import FastDPError
 from fastdp.kernels.numerics import wide
 from fastdp.ops.checks import positive
@@ -184,11 +185,13 @@ class DPOptimizer(Optimizer):
                 loss = closure()
         if self._ledger is not None and not self._ledger.before_step():
             return loss
-        with torch.no_grad():
+        phases = self._clipper._phases
+        with phases.span(NOISE), torch.no_grad():
             self._add_noise()
-        if self._step_hook is not None:
-            self._step_hook(self)
-        self._inner.step()
+        with phases.span(STEP):
+            if self._step_hook is not None:
+                self._step_hook(self)
+            self._inner.step()
         return loss
 
     def _optimized(self) -> set[int]:
