@@ -8,14 +8,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastdp import ops
 from fastdp.clipping.records import (
     EmbeddingRecord,
     KeptRecord,
     LinearRecord,
     MaskedRecord,
+    OutputRecord,
     Record,
     SlowRecord,
+    row_squares,
 )
 from fastdp.clipping.routes import SLOW
 from fastdp.kernels import numerics
@@ -77,9 +78,9 @@ def in_part(record: Record, part: Part, shape: tuple[int, ...]) -> Record:
 
 
 class TiedRecord(Record):
-    """An embedding and a linear layer with one weight."""
+    """An embedding without padding and a linear layer with one weight."""
 
-    def __init__(self, embedding: Record, linear: Record) -> None:
+    def __init__(self, embedding: Record, linear: OutputRecord) -> None:
         super().__init__(*embedding.tensors, *linear.tensors)
         self.embedding, self.linear, self.route = embedding, linear, linear.route
 
@@ -87,13 +88,13 @@ class TiedRecord(Record):
         return KeptRecord(self.embedding.kept().tensors[0] + self.linear.kept().tensors[0])
 
     def squared_norms(self) -> Tensor:
-        ids, g, a, out_g = self.tensors
-        cross = ops.tied_cross_terms(ids, g, a, out_g, self.embedding.settings[1])
+        ids, g = self.embedding.tensors
+        cross = self.linear.cross_terms(ids, g)
         total = self.embedding.squared_norms() + self.linear.squared_norms() + cross
         # The two layers may cancel each other, which neither one's own margin allows for.
-        d, p, rows = a.shape[2], out_g.shape[2], a.shape[1] + g.shape[1]
-        s = numerics.magnitude(_row_squares(a), _row_squares(out_g), d, p)
-        return numerics.with_ghost_margin(total, s + _row_squares(g).sqrt().sum(1), rows, d, p)
+        rows, d, p = self.linear.sizes
+        s = self.linear.magnitudes() + row_squares(g).sqrt().sum(1)
+        return numerics.with_ghost_margin(total, s, rows + g.shape[1], d, p)
 
     def clipped_sum(self, factors: Tensor) -> Tensor:
         total = self.linear.clipped_sum(factors)
@@ -103,10 +104,6 @@ class TiedRecord(Record):
     def accumulate(self, out: Tensor, factors: Tensor) -> None:
         self.linear.accumulate(out, factors)
         self.embedding.accumulate(out, factors)
-
-
-def _row_squares(rows: Tensor) -> Tensor:
-    return ops.kept_norms([rows.flatten(0, 1)]).view(rows.shape[:2])
 
 
 def _along_rows(parts: Sequence[Sequence[Tensor]]) -> list[Tensor]:
@@ -144,14 +141,18 @@ def merge(records: Sequence[Record], wanted: str | None) -> Record:
             return _merge_parts(records, record.shape, wanted)
     if len(records) == 1:
         return records[0].routed(wanted)
-    linears = [record.tensors for record in records if isinstance(record, LinearRecord)]
+    linears = [record for record in records if isinstance(record, OutputRecord)]
     lookups = [record for record in records if isinstance(record, EmbeddingRecord)]
     if len(linears) + len(lookups) < len(records):
         return _in_full(records)
+    if len(linears) > 1:
+        linears = [LinearRecord(*_along_rows([one.in_memory().tensors for one in linears]))]
     if not lookups:
-        return LinearRecord(*_along_rows(linears)).routed(wanted)
+        return linears[0].routed(wanted)
     rows = _along_rows([lookup.without_padding() for lookup in lookups])
     embedding = EmbeddingRecord(*rows, settings=(lookups[0].settings[0], -1))
     if not linears:
         return embedding
-    return TiedRecord(embedding, LinearRecord(*_along_rows(linears)).routed(wanted, can_keep=False))
+    if isinstance(linears[0], LinearRecord):
+        linears[0].routed(wanted, can_keep=False)
+    return TiedRecord(embedding, linears[0])

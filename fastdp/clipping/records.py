@@ -12,6 +12,7 @@ from torch import Tensor
 from fastdp import ops
 from fastdp.clipping.layouts import Layout
 from fastdp.clipping.routes import GHOST, KEEP, SLOW, STREAM, Costs, choose_route
+from fastdp.kernels import numerics
 from fastdp.kernels.geometry import ConvGeometry
 from fastdp.kernels.numerics import wide
 
@@ -99,7 +100,31 @@ class SlowRecord(KeptRecord):
     route = SLOW
 
 
-class LinearRecord(Record):
+class OutputRecord(Record):
+    """Of a linear layer, which may be an output layer that is tied to an embedding."""
+
+    @property
+    @abstractmethod
+    def sizes(self) -> tuple[int, int, int]:
+        """T, d and p."""
+
+    @abstractmethod
+    def in_memory(self) -> "LinearRecord": ...
+
+    @abstractmethod
+    def magnitudes(self) -> Tensor:
+        """Σₜ‖Aₜ‖‖Gₜ‖ `[B]`, which rounding errors scale with."""
+
+    @abstractmethod
+    def cross_terms(self, ids: Tensor, grads: Tensor) -> Tensor:
+        """Twice the inner product `[B]` with the gradients of an embedding."""
+
+
+def row_squares(rows: Tensor) -> Tensor:
+    return ops.kept_norms([rows.flatten(0, 1)]).view(rows.shape[:2])
+
+
+class LinearRecord(OutputRecord):
     """Activations `[B,T,d]` and output gradients `[B,T,p]`."""
 
     def routed(self, wanted: str | None, can_keep: bool = True) -> Record:
@@ -111,6 +136,22 @@ class LinearRecord(Record):
             wanted = choose_route(costs, can_stream=True, can_keep=can_keep)
         self.route = wanted
         return self.kept() if wanted == KEEP else self
+
+    @property
+    def sizes(self) -> tuple[int, int, int]:
+        a, g = self.tensors
+        return a.shape[1], a.shape[2], g.shape[2]
+
+    def in_memory(self) -> "LinearRecord":
+        return self
+
+    def magnitudes(self) -> Tensor:
+        a, g = self.tensors
+        return numerics.magnitude(row_squares(a), row_squares(g), *self.sizes[1:])
+
+    def cross_terms(self, ids: Tensor, grads: Tensor) -> Tensor:
+        a, g = self.tensors
+        return ops.tied_cross_terms(ids, grads, a, g)
 
     def transposed(self) -> "LinearRecord":
         return LinearRecord(*reversed(self.tensors))
@@ -226,6 +267,8 @@ class EmbeddingRecord(Record):
 
     def without_padding(self) -> tuple[Tensor, Tensor]:
         ids, g = self.tensors
+        if self.settings[1] < 0:
+            return ids, g
         return ids, torch.where((ids != self.settings[1])[..., None], g, 0)
 
     def kept(self) -> KeptRecord:

@@ -145,6 +145,21 @@ class EmbeddingRule(NamedTuple):
         return None, EmbeddingRecord(ids, _as_rows(g), settings=settings), None
 
 
+class CopiesRule(NamedTuple):
+    """One copy of the weight for each index of x's first axis."""
+
+    follows_autocast: bool = False
+
+    def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return weight.expand(x.shape[0], *weight.shape).clone()
+
+    def row_axes(self, output_axes: int) -> int:
+        return 1
+
+    def backward(self, g: Tensor, x: Tensor, weight: Tensor, needs: Needs) -> Backward:
+        return None, KeptRecord(g), None
+
+
 class RowNormRule(NamedTuple):
     """LayerNorm if `centred`, else RMSNorm."""
 

@@ -80,6 +80,8 @@ class Receiver(Protocol):
 new_channel = itertools.count().__next__
 # The running pass of each clipper, by its channel.
 receivers: dict[int, Receiver] = {}
+# The channels that a compiled graph has delivered to.
+compiled_channels: set[int] = set()
 
 
 class Port:
@@ -148,6 +150,15 @@ def _nearest_leaves(weights: Iterable[Tensor]) -> tuple[Tensor, ...]:
     return tuple(found.values())
 
 
+def channel_of(weights: Sequence[Tensor]) -> int | None:
+    """That of the clipper whose parameters these are, or are computed from."""
+    for leaf in _nearest_leaves(weights):
+        for hook in (leaf._backward_hooks or {}).values():
+            if hasattr(hook, "channel"):
+                return hook.channel
+    return None
+
+
 def describe(
     output: Tensor,
     channel: int,
@@ -194,6 +205,7 @@ def _deliver_from_graph(
     port = _ports.get(int(key))
     parameter: Any = port and getattr(port.layer, attribute)
     if receiver := _receiver(port.channel if port else None, [parameter]):
+        compiled_channels.add(port.channel)  # type: ignore[union-attr]
         # A compiled graph reuses its buffers as soon as an op has returned.
         copies = [tensor.clone() for tensor in tensors]
         record = getattr(records, kind)(*copies, settings=settings)
@@ -215,7 +227,7 @@ def _allow_repeated_backward() -> bool:
 def _compiled_backward(ctx: Any, grads: Tensor, needs: tuple[bool, ...]) -> Tensor | None:
     x, weight = ctx.saved_tensors
     input_grad, *left = ctx.rule.backward(grads, x, weight, needs)
-    for attribute, record, needed in zip(("weight", "bias"), left, needs[1:], strict=True):
+    for attribute, record, needed in zip(ctx.parts, left, needs[1:], strict=True):
         if needed:
             tensors, settings = list(record.tensors), list(record.settings)
             kind = type(record).__name__
@@ -273,15 +285,16 @@ class Site(torch.autograd.Function):
         address: Tensor | None,
         rule: Rule,
         lowered: torch.dtype | None,
-        parts: Parts,
+        parts: Any,
         x: Tensor,
         weight: Tensor,
         bias: Tensor | None,
     ) -> Tensor:
         ctx.address, ctx.rule, ctx.parts = address, rule, parts
-        if parts[0] is not None:
+        # In a compiled graph the operands are whole, and `parts` has their names.
+        if address is None and parts[0] is not None:
             weight = parts[0].of(weight)
-        if parts[1] is not None and bias is not None:
+        if address is None and parts[1] is not None and bias is not None:
             bias = parts[1].of(bias)
         if lowered is not None:
             weight, bias = weight.to(lowered), None if bias is None else bias.to(lowered)
@@ -314,6 +327,16 @@ def sites_are_made() -> bool:
     )
 
 
+def lowered_dtype(x: Tensor, weight: Tensor) -> torch.dtype | None:
+    """What autocast makes of the operands of a product."""
+    device_type = x.device.type
+    if device_type == "meta" or not torch.is_autocast_enabled(device_type):
+        return None
+    if not x.is_floating_point() or torch.float64 in (x.dtype, weight.dtype):
+        return None
+    return torch.get_autocast_dtype(device_type)
+
+
 def run_site(
     address: Port | int,
     rule: Rule,
@@ -322,24 +345,18 @@ def run_site(
     bias: Tensor | None,
     on_data: bool = True,
     parts: Parts = (None, None),
+    names: tuple[str, str] = ("weight", "bias"),
 ) -> Tensor:
-    """`address` is the layer's port, or else the channel."""
-    lowered, device_type = None, x.device.type
-    if (
-        rule.follows_autocast
-        and device_type != "meta"
-        and torch.is_autocast_enabled(device_type)
-        and x.is_floating_point()
-        and torch.float64 not in (x.dtype, weight.dtype)
-    ):
-        lowered = torch.get_autocast_dtype(device_type)
+    """`address` is the channel, or the port of a module that holds the two under `names`."""
+    lowered = lowered_dtype(x, weight) if rule.follows_autocast else None
+    if lowered is not None:
         x = x.to(lowered)
     if torch.compiler.is_compiling():
         assert isinstance(address, Port)
         if DistributedDataParallel._active_ddp_module is not None:
             raise FastDPError(DDP_REFUSAL)
         _allow_repeated_backward()
-        return Site.apply(address.key, rule, lowered, parts, x, weight, bias)
+        return Site.apply(address.key, rule, lowered, names, x, weight, bias)
     output = Site.apply(None, rule, lowered, parts, x, weight, bias)
     return describe(
         output,

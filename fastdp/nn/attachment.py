@@ -8,10 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from fastdp.clipping.site import Port
+from fastdp.clipping.site import Port, compiled_channels
+from fastdp.nn import traced
 from fastdp.nn.inspection import forward_check
 from fastdp.nn.interception import Interceptor
-from fastdp.nn.layers import DPLayer
+from fastdp.nn.layers import DPLayer, Embedding
 from fastdp.nn.origins import mark_inputs
 
 # A module answers to one clipper. The hooks on the model keep an attachment alive.
@@ -45,6 +46,25 @@ def _is_being_compiled() -> bool:
     )
 
 
+def _needs_scope(module: nn.Module) -> bool:
+    """Whether a compiled call of it must be intercepted."""
+    loose = any(parameter is not None for parameter in module._parameters.values())
+    tables = any(isinstance(child, Embedding) for child in module.children())
+    return not isinstance(module, DPLayer) and (loose or tables)
+
+
+def _enter_scope(module: nn.Module) -> None:
+    scope = getattr(module, "_scope", None)
+    if scope is not None and _is_being_compiled():
+        torch._C._push_on_torch_function_stack(scope)
+
+
+def _leave_scope(module: nn.Module) -> None:
+    scope = getattr(module, "_scope", None)
+    if scope is not None and traced.innermost() is scope:
+        torch._C._pop_torch_function_stack()
+
+
 class Attachment:
     """Takes over from any clipper that already has one of the model's modules.
 
@@ -70,7 +90,9 @@ class Attachment:
         for name, module in self._modules.items():
             if isinstance(module, DPLayer):
                 module._port = LayerPort(module, self.interceptor)
-            if isinstance(module, DPLayer) or module is model:
+            if scoped := _needs_scope(module):
+                vars(module)["_scope"] = traced.TracedInterceptor(Port(channel, module))
+            if isinstance(module, DPLayer) or scoped or module is model:
                 _attachments[id(module)] = self
             if check := forward_check(name, module):
                 self._hooks.append(module.register_forward_pre_hook(ModuleHook(check)))
@@ -83,8 +105,7 @@ class Attachment:
         self.wake()
 
     def wake(self) -> None:
-        # What torch.compile returns would be compiled again whenever the interceptor came or went.
-        if self._awake or type(self._model).__name__ == "OptimizedModule":
+        if self._awake:
             return
         self._awake = True
         for module in self._model.modules():
@@ -98,7 +119,11 @@ class Attachment:
 
     def rest(self) -> None:
         """For after a step that went well."""
-        if not self._awake or self.interceptor.needed:
+        if (
+            not self._awake
+            or self.interceptor.needed
+            or self.interceptor.sites.channel in compiled_channels
+        ):
             return
         self._loose = [
             parameter
@@ -117,9 +142,10 @@ class Attachment:
             if _attachments.get(id(module)) is self:
                 del _attachments[id(module)]
                 vars(module).pop("_port", None)
+                vars(module).pop("_scope", None)
 
     def _sleep(self) -> None:
-        self._after(self._outermost)
+        self._deactivate()
         for hook in self._watching:
             hook.remove()
         self._awake, self._watching = False, []
@@ -134,7 +160,9 @@ class Attachment:
         ]
 
     def _before_model(self, model: nn.Module, args: Any, kwargs: Any) -> None:
-        if _is_being_compiled() or not torch.is_grad_enabled():
+        _enter_scope(model)
+        # What torch.compile returns would be compiled again whenever the interceptor came or went.
+        if _is_being_compiled() or not torch.is_grad_enabled() or hasattr(model, "_orig_mod"):
             return
         if self.interceptor.needed or any([parameter.requires_grad for parameter in self._loose]):
             self.wake()
@@ -146,6 +174,7 @@ class Attachment:
                 self._outermost = model
 
     def _before(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        _enter_scope(module)
         if _is_being_compiled() or not torch.is_grad_enabled() or self.interceptor.is_active:
             return
         # What a checkpoint runs again in backward has had its marks since the forward.
@@ -154,11 +183,15 @@ class Attachment:
         self.interceptor.__enter__()
         self._outermost = module
 
-    def _after(self, module: nn.Module | None, *_: Any) -> None:
-        if not torch.compiler.is_compiling() and module is self._outermost and module is not None:
-            self._outermost = None
-            if self.interceptor.is_active:
-                self.interceptor.__exit__(None, None, None)
+    def _after(self, module: nn.Module, *_: Any) -> None:
+        _leave_scope(module)
+        if not torch.compiler.is_compiling() and module is self._outermost:
+            self._deactivate()
+
+    def _deactivate(self) -> None:
+        if self._outermost is not None and self.interceptor.is_active:
+            self.interceptor.__exit__(None, None, None)
+        self._outermost = None
 
     def _after_model(self, model: nn.Module, *call: Any) -> None:
         self._after(model)

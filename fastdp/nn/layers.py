@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from fastdp.clipping import rules
 from fastdp.clipping.site import run_site, sites_are_made
 from fastdp.kernels.numerics import wide
+from fastdp.nn import traced
 from fastdp.nn.origins import mark_data
 
 if TYPE_CHECKING:
@@ -48,6 +49,8 @@ class DPLayer(nn.Module):
                 return super().forward(mark_data(input))
         if not own or not (weight.requires_grad or (bias is not None and bias.requires_grad)):
             return super().forward(input)
+        if compiling:
+            return self._run_traced(port, input, weight, bias)
         if not watched:
             return self._run_site(port, input, weight, bias, True)
         with torch._C.DisableTorchFunction():
@@ -55,6 +58,9 @@ class DPLayer(nn.Module):
             port.interceptor.needed |= not on_data
             output = self._run_site(port, input, weight, bias, on_data)
             return port.interceptor.sites.marked(output, on_data)
+
+    def _run_traced(self, port: "LayerPort", x: Tensor, weight: Tensor, bias: Any) -> Tensor:
+        return self._run_site(port, x, weight, bias, True)
 
     def _run_site(
         self, port: "LayerPort", input: Tensor, weight: Tensor, bias: Tensor | None, on_data: bool
@@ -121,6 +127,15 @@ class Embedding(DPLayer, nn.Embedding):
 
     def _sample_axes(self) -> int:
         return 0
+
+    def _run_traced(self, port: "LayerPort", x: Tensor, weight: Tensor, bias: Any) -> Tensor:
+        output = self._run_site(port, x, weight, None, True)
+        # It may be a position table, which would be broadcast over the batch.
+        if traced.innermost() is not None and (x.dim() == 1 or x.shape[:1] == (1,)):
+            traced.note(
+                output, lambda n: self._run_site(port, x.expand(n, *x.shape), weight, None, True)
+            )
+        return output
 
     def _rule(self, x: Tensor) -> rules.Rule:
         if self.padding_idx is None:

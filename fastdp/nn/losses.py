@@ -8,7 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastdp.clipping import outputs
+from fastdp.clipping.logits import summed_losses
 from fastdp.kernels.numerics import wide
+from fastdp.nn.origins import mark_data
 
 
 def token_cross_entropy(
@@ -29,10 +32,7 @@ def token_cross_entropy(
         label_smoothing: As in `torch.nn.functional.cross_entropy`.
     """
     _check(logits, labels)
-    if reduction not in ("mean", "sum"):
-        raise ValueError(f"reduction must be 'mean' or 'sum', not {reduction!r}")
-    if not 0 <= label_smoothing <= 1:
-        raise ValueError(f"label_smoothing must be from 0 to 1, not {label_smoothing!r}")
+    _check_options(reduction, label_smoothing)
     labels = labels.to(logits.device, torch.long).unsqueeze(-1).flatten(1)  # [B, T]
     tokens = F.cross_entropy(
         logits.to(wide(logits.dtype)).flatten(0, -2),
@@ -58,30 +58,80 @@ def causal_lm_loss(
     `labels [B, ..., T]` are the input ids, with `ignore_index` on padding and on any prompt.
     """
     _check(logits, labels)
-    if labels.dim() < 2:
-        raise ValueError(f"labels must have shape [B, ..., T], not {list(labels.shape)}")
-    # Shifting the logits instead would copy them, and their gradient too.
-    following = F.pad(labels.long(), (0, 1), value=ignore_index)[..., 1:]
     return token_cross_entropy(
         logits,
-        following,
+        _following(labels, ignore_index),
         ignore_index=ignore_index,
         reduction=reduction,
         label_smoothing=label_smoothing,
     )
 
 
-def _check(logits: Tensor, labels: Tensor) -> None:
-    for name, value in (("logits", logits), ("labels", labels)):
+def fused_cross_entropy(
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    bias: Tensor | None = None,
+    *,
+    shift: bool = False,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> Tensor:
+    """`token_cross_entropy(F.linear(hidden, weight, bias), labels)`, a few samples at a time.
+
+    The logits `[B, ..., V]` never exist as a whole: they are computed once more when the clip
+    factors are known. With `shift` it is `causal_lm_loss` instead.
+    """
+    _check(hidden, labels, "hidden")
+    _check_options(reduction, label_smoothing)
+    if not isinstance(weight, Tensor) or not isinstance(bias, Tensor | None):
+        raise TypeError("weight and bias must be tensors, such as model.lm_head.weight")
+    if weight.shape[1:] != hidden.shape[-1:] or (
+        bias is not None and bias.shape != weight.shape[:1]
+    ):
+        raise ValueError(
+            f"weight must have shape [V, {hidden.shape[-1]}] and bias [V], not "
+            f"{list(weight.shape)} and {None if bias is None else list(bias.shape)}"
+        )
+    labels = _following(labels, ignore_index) if shift else labels
+    if not labels.numel():
+        return token_cross_entropy(F.linear(hidden, weight, bias), labels)
+    with torch._C.DisableTorchFunction():
+        labels = labels.to(hidden.device, torch.long).reshape(len(labels), -1)
+        rows, valid = hidden.reshape(*labels.shape, -1), labels != ignore_index
+        sums = summed_losses(rows, weight, bias, labels, valid, label_smoothing)
+        losses = sums if reduction == "sum" else sums / valid.sum(1).clamp(min=1)
+    if calls := vars(hidden).get("_calls"):
+        outputs.mark([losses], calls)
+    return mark_data(losses)
+
+
+def _following(labels: Tensor, ignore_index: int) -> Tensor:
+    """Shifting the logits instead would copy them, and their gradient too."""
+    if labels.dim() < 2:
+        raise ValueError(f"labels must have shape [B, ..., T], not {list(labels.shape)}")
+    return F.pad(labels.long(), (0, 1), value=ignore_index)[..., 1:]
+
+
+def _check_options(reduction: str, label_smoothing: float) -> None:
+    if reduction not in ("mean", "sum"):
+        raise ValueError(f"reduction must be 'mean' or 'sum', not {reduction!r}")
+    if not 0 <= label_smoothing <= 1:
+        raise ValueError(f"label_smoothing must be from 0 to 1, not {label_smoothing!r}")
+
+
+def _check(logits: Tensor, labels: Tensor, what: str = "logits") -> None:
+    for name, value in ((what, logits), ("labels", labels)):
         if not isinstance(value, Tensor):
             raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
     if not logits.is_floating_point() or labels.is_floating_point() or labels.is_complex():
         raise TypeError(
-            f"logits must be floating point and labels integers, not {logits.dtype} and "
+            f"{what} must be floating point and labels integers, not {logits.dtype} and "
             f"{labels.dtype}"
         )
     if logits.dim() < 2 or logits.shape[:-1] != labels.shape:
         raise ValueError(
-            f"logits must have shape [B, ..., V] and labels [B, ...], not {list(logits.shape)} "
+            f"{what} must have shape [B, ..., n] and labels [B, ...], not {list(logits.shape)} "
             f"and {list(labels.shape)}"
         )

@@ -1,0 +1,240 @@
+"""The site of an output layer fused with its cross-entropy, whose logits are never all held.
+
+Its output is each sample's summed loss. So its gradients are known in the forward, but for one
+number for each sample, and only the clipped sum has to compute the logits again.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastdp.clipping import site
+from fastdp.clipping.graph import behind
+from fastdp.clipping.layouts import Layout
+from fastdp.clipping.pieces import chunks
+from fastdp.clipping.records import KeptRecord, LinearRecord, OutputRecord, Record
+from fastdp.clipping.rules import EmbeddingRule
+from fastdp.kernels.numerics import wide
+
+
+class Head(NamedTuple):
+    """`hidden [B,T,d]` and `weight [V,d]` have the dtype of the product."""
+
+    hidden: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    labels: Tensor  # [B,T], with 0 where ignored.
+    valid: Tensor
+    smoothing: float
+
+    def pieces(self) -> Iterator[tuple[slice, Tensor, Tensor]]:
+        """For a few samples at a time: the token losses, and their gradients at the logits."""
+        (samples, rows, _), vocabulary = self.hidden.shape, len(self.weight)
+        for chunk in chunks(samples, rows * vocabulary):
+            with torch.autocast(self.hidden.device.type, enabled=False):
+                logits = torch.nn.functional.linear(self.hidden[chunk], self.weight, self.bias)
+            logits, valid = logits.to(wide(logits.dtype)), self.valid[chunk, :, None]
+            labels = self.labels[chunk, :, None]
+            logits -= logits.amax(-1, keepdim=True)
+            target = logits.gather(-1, labels)
+            if self.smoothing:
+                target = target.lerp(logits.mean(-1, keepdim=True), self.smoothing)
+            total = logits.exp_().sum(-1, keepdim=True)
+            grads = logits.mul_(valid / total)
+            counts = valid.to(grads.dtype)
+            grads.scatter_add_(-1, labels, counts * (self.smoothing - 1))
+            if self.smoothing:
+                grads -= counts * (self.smoothing / vocabulary)
+            losses = torch.where(valid, total.log() - target, 0).squeeze(-1)
+            yield chunk, losses, grads.to(self.hidden.dtype)
+            del logits, grads
+
+    def accumulate(self, out: Tensor, factors: Tensor) -> Tensor:
+        """Adds Σ cᵢgᵢ of the weight to `out`."""
+        for chunk, _, grads in self.pieces():
+            LinearRecord(self.hidden[chunk], grads).accumulate(out, factors[chunk])
+            del grads
+        return out
+
+
+class _Summary(NamedTuple):
+    """What the norms need of gradients that are not held, with the samples first."""
+
+    squares: Tensor
+    magnitudes: Tensor
+    columns: Tensor | None  # [B,T,T']: those of the tokens that a tied embedding looked up.
+
+
+class LogitsRecord(OutputRecord):
+    """A linear layer's record, times a scale `[B]`, whose output gradients are recomputed."""
+
+    def __init__(
+        self, head: Head, scales: Tensor, summary: _Summary, ids: Tensor | None, route: str
+    ) -> None:
+        super().__init__(head.hidden, scales)
+        self._head, self._summary, self._ids, self.route = head, summary, ids, route
+
+    @property
+    def sizes(self) -> tuple[int, int, int]:
+        _, rows, d = self._head.hidden.shape
+        return rows, d, len(self._head.weight)
+
+    def in_memory(self) -> LinearRecord:
+        hidden, scales = self.tensors
+        grads = torch.cat([grads for _, _, grads in self._head.pieces()])
+        return LinearRecord(hidden.to(scales.dtype), grads * scales[:, None, None])
+
+    def grouped(self, layout: Layout) -> Record:
+        return self.in_memory().grouped(layout)
+
+    def kept(self) -> KeptRecord:
+        return self.in_memory().kept()
+
+    def squared_norms(self) -> Tensor:
+        return (self._summary.squares.sqrt() * self.tensors[1]).square()
+
+    def magnitudes(self) -> Tensor:
+        return self._summary.magnitudes * self.tensors[1].abs()
+
+    def cross_terms(self, ids: Tensor, grads: Tensor) -> Tensor:
+        (hidden, scales), columns = self.tensors, self._summary.columns
+        if self._ids is not None and columns is not None and self._ids.is_set_to(ids):
+            places = torch.arange(ids.shape[1], device=ids.device).expand_as(ids)
+            return LinearRecord(hidden, columns).cross_terms(places, grads) * scales
+        parts = [
+            LinearRecord(hidden[chunk], output_grads).cross_terms(ids[chunk], grads[chunk])
+            for chunk, _, output_grads in self._head.pieces()
+        ]
+        return torch.cat(parts) * scales
+
+    def clipped_sum(self, factors: Tensor) -> Tensor:
+        total = factors.new_zeros(self._head.weight.shape)
+        self.accumulate(total, factors)
+        return total
+
+    def accumulate(self, out: Tensor, factors: Tensor) -> None:
+        self._head.accumulate(out, torch.where(factors != 0, factors * self.tensors[1], 0))
+
+
+def _tied_ids(hidden: Tensor, weight: Tensor) -> Tensor | None:
+    """The ids that an embedding with this weight looked up, if there is just one such."""
+    lookups = [
+        node
+        for node in behind(filter(None, [hidden.grad_fn]))
+        if site.is_site_node(node) and node.key[0] is EmbeddingRule and node.leaves[0] is weight
+    ]
+    if len(lookups) != 1:
+        return None
+    ids = lookups[0].saved_tensors[0]
+    return ids if ids.dim() == 2 and len(ids) == len(hidden) and ids.dtype == torch.int64 else None
+
+
+class _Loss(torch.autograd.Function):
+    """Without a clipper it is an ordinary function, which recomputes logits for the weight."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, head: Head, clipped: bool, lookup: list[Tensor | None], *tensors: Tensor
+    ) -> Tensor:
+        (ids,) = lookup
+        needs = (*ctx.needs_input_grad[3:], False)
+        losses, input_grads, bias_grads, summaries = [], [], [], []
+        for chunk, token_losses, grads in head.pieces():
+            losses.append(token_losses.sum(1))
+            if needs[0]:
+                input_grads.append(grads @ head.weight)
+            if needs[2]:
+                bias_grads.append(grads.sum(1, dtype=wide(grads.dtype)))
+            if needs[1] and clipped:
+                linear = LinearRecord(head.hidden[chunk], grads)
+                ctx.route = linear.routed(None, can_keep=False).route
+                wanted = None if ids is None else ids[chunk, None].expand(-1, grads.shape[1], -1)
+                columns = None if wanted is None else grads.gather(2, wanted)
+                summaries.append((linear.squared_norms(), linear.magnitudes(), columns))
+                del linear
+            del grads
+        by_field = (
+            input_grads,
+            bias_grads,
+            *(zip(*summaries, strict=True) if summaries else [()] * 3),
+        )
+        joined = [
+            torch.cat(list(parts)) if parts and parts[0] is not None else None for parts in by_field
+        ]
+        ctx.save_for_backward(*head[:-1], ids, *joined)
+        ctx.smoothing = head.smoothing
+        return torch.cat(losses)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, scales: Tensor) -> tuple[Tensor | None, ...]:
+        saved, weight_grad = ctx.saved_tensors, None
+        head, (input_grads, bias_grads) = Head._make((*saved[:5], ctx.smoothing)), saved[6:8]
+        if ctx.needs_input_grad[4]:
+            weight_grad = head.accumulate(scales.new_zeros(head.weight.shape), scales)
+        bias_grad = None if bias_grads is None else (scales[:, None] * bias_grads).sum(0)
+        grads = (_scaled(input_grads, scales), weight_grad, bias_grad)
+        return None, None, None, *grads[: len(ctx.needs_input_grad) - 3]
+
+
+def _scaled(input_grads: Tensor | None, scales: Tensor) -> Tensor | None:
+    return None if input_grads is None else input_grads * scales[:, None, None]
+
+
+class LossSite(_Loss):
+    @staticmethod
+    def backward(ctx: Any, scales: Tensor) -> tuple[Tensor | None, ...]:
+        receiver, (_, layout, _) = site.enter(ctx, scales)
+        saved = ctx.saved_tensors
+        head, (ids, input_grads, bias_grads) = Head._make((*saved[:5], ctx.smoothing)), saved[5:8]
+        if receiver and layout is not None:
+            records: list[Any] = [None, None]
+            if ctx.needs_input_grad[4]:
+                records[0] = LogitsRecord(head, scales, _Summary(*saved[8:]), ids, ctx.route)
+                if type(ctx.next_functions[1][0]) is not site.LEAF:
+                    records[0] = records[0].in_memory()
+            if bias_grads is not None:
+                records[1] = KeptRecord(scales[:, None] * bias_grads)
+            for edge, record in zip(ctx.next_functions[1:], records, strict=False):
+                if record is not None:
+                    receiver.deliver(
+                        edge, record if layout.one_row_each else record.grouped(layout)
+                    )
+        return (
+            None,
+            None,
+            None,
+            _scaled(input_grads, scales),
+            *[None] * (len(ctx.needs_input_grad) - 4),
+        )
+
+
+LossSite._backward_cls.is_site = True
+
+
+def summed_losses(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    labels: Tensor,
+    valid: Tensor,
+    smoothing: float,
+) -> Tensor:
+    """`[B]`, as a site if the weight or the bias belongs to a clipper. B is not zero."""
+    dtype = site.lowered_dtype(hidden, weight)
+    operands = [
+        None if t is None else t.detach().to(dtype or t.dtype) for t in (hidden, weight, bias)
+    ]
+    head = Head._make((*operands, torch.where(valid, labels, 0), valid, smoothing))
+    if not torch.is_grad_enabled():
+        return torch.cat([losses.sum(1) for _, losses, _ in head.pieces()])
+    weights = [weight] if bias is None else [weight, bias]
+    channel = site.channel_of([one for one in weights if one.requires_grad])
+    if channel is None:
+        return _Loss.apply(head, False, [None], hidden, *weights)
+    output = LossSite.apply(head, True, [_tied_ids(hidden, weight)], hidden, *weights)
+    return site.describe(
+        output, channel, LossSite, weights, row_axes=1, on_data=True, first_weight=1
+    )
