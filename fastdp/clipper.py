@@ -23,6 +23,7 @@ from fastdp.kernels.numerics import wide
 from fastdp.nn.attachment import Attachment
 from fastdp.nn.convert import check_model, convert
 from fastdp.nn.inspection import extra_members, inspect_model
+from fastdp.nn.replicas import Replication, unwrapped
 from fastdp.ops.checks import positive
 
 _SCHEDULES = {"one_pass": schedules.one_pass, "two_pass": schedules.two_pass}
@@ -72,7 +73,8 @@ class Clipper:
     with a non-finite gradient adds nothing.
 
     Args:
-        model: It is converted in place. A clipper that it already has is removed.
+        model: It is converted in place. A clipper that it already has is removed. It may be
+            wrapped in `DistributedDataParallel` before or after.
         max_grad_norm: The bound C. For "per_layer" it may also be a mapping from the names of
             modules or parameters to their bounds, or one bound for each trainable parameter.
         clipping: "flat" takes one norm over all trainable parameters. "per_layer" clips each of L
@@ -102,6 +104,7 @@ class Clipper:
         extra_parameters: Iterable[Tensor] | Mapping[str, Tensor] = (),
     ) -> None:
         check_model(model)
+        model = unwrapped(model)
         self._loss_scale = positive("loss_scale", loss_scale)
         _one_of("clipping", clipping, KINDS)
         self._schedule = _SCHEDULES[_one_of("schedule", schedule, tuple(_SCHEDULES))]
@@ -112,11 +115,13 @@ class Clipper:
         distinct = {id(member.parameter): member for member in reversed(members + self._extras)}
         named = [one for one in members + self._extras if distinct[id(one.parameter)] is one]
         self._clip_function = ClipFunction(clipping, max_grad_norm, self._loss_scale, named)
+        self._replication = Replication(model)
 
         self._model = convert(model)
         self._attachment: Attachment | None = Attachment(
             model, self._slots.channel, self._mark_outputs, self.remove
         )
+        self._replication.start()
         self._phases = Phases()
         self._sums = GradientSums(self._phases)
         self._watch(members)
@@ -181,6 +186,7 @@ class Clipper:
         """Detaches the clipper. The model's layers are ordinary ones again."""
         if self._attachment is not None:
             self._attachment.remove()
+            self._replication.remove()
             self._slots.update([])
             self._attachment = None
 

@@ -22,7 +22,6 @@ import torch
 import torch._functorch.config
 from torch import Tensor
 from torch._library.effects import EffectType
-from torch.nn.parallel import DistributedDataParallel
 
 from fastdp.clipping import records
 from fastdp.clipping.layouts import Layout, Regular
@@ -105,12 +104,6 @@ _new_port_number = itertools.count().__next__
 _ports: weakref.WeakValueDictionary[int, Port] = weakref.WeakValueDictionary()
 
 
-DDP_REFUSAL = (
-    "DistributedDataParallel (DDP) is not supported: its reducer would replace the clipped sum. "
-    "Train the unwrapped model in one process."
-)
-
-
 def is_guarded(tensor: Tensor | None, channel: int | None) -> bool:
     """Whether it is a parameter of the clipper on `channel`."""
     hooks = getattr(tensor, "_backward_hooks", None) or {}
@@ -170,8 +163,6 @@ def describe(
     first_weight: int,
 ) -> Tensor:
     """Makes the node behind `output` a `SiteNode`, and returns `output`."""
-    if DistributedDataParallel._active_ddp_module is not None:
-        raise FastDPError(DDP_REFUSAL)
     site: Any = output.grad_fn
     trainable = tuple([w for w in weights if w is not None and w.requires_grad])
     site.direct = all([weight.is_leaf for weight in trainable])
@@ -353,8 +344,6 @@ def run_site(
         x = x.to(lowered)
     if torch.compiler.is_compiling():
         assert isinstance(address, Port)
-        if DistributedDataParallel._active_ddp_module is not None:
-            raise FastDPError(DDP_REFUSAL)
         _allow_repeated_backward()
         return Site.apply(address.key, rule, lowered, names, x, weight, bias)
     output = Site.apply(None, rule, lowered, parts, x, weight, bias)

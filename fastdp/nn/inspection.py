@@ -8,10 +8,14 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.instancenorm import _InstanceNorm
 
-from fastdp.clipping.site import DDP_REFUSAL
 from fastdp.clipping.slots import Member
 from fastdp.errors import FastDPError
 from fastdp.ops.checks import FLOATS
+
+PARALLELISM_REFUSAL = (
+    "Tensor and pipeline parallelism are not supported, as no rank would see a sample's whole "
+    "gradient. Use DistributedDataParallel or fully_shard alone."
+)
 
 
 def _batch_norm(module: Any) -> str | None:
@@ -60,11 +64,12 @@ def _fake_quantize(module: Any) -> str | None:
     return None
 
 
-def _replicas(module: Any) -> str:
-    return "DataParallel and FSDP are not supported. Train the unwrapped model on one device."
-
-
-_WRAPPERS = {"DataParallel", "FullyShardedDataParallel", "FSDPModule"}
+_WRAPPERS = {
+    "DataParallel": "DataParallel is not supported. Use DistributedDataParallel.",
+    "FullyShardedDataParallel": "FSDP1 is not supported. Use torch.distributed.fsdp.fully_shard.",
+    "FSDPModule": "FSDP2 is not supported. Use DistributedDataParallel.",
+    "DDP": "The composable replicate() is not supported. Use DistributedDataParallel.",
+}
 _WRITERS = (
     (_BatchNorm, _batch_norm),
     (_InstanceNorm, _instance_norm),
@@ -75,12 +80,10 @@ _WRITERS = (
 def _find_check(kind: type) -> Callable[[Any], str | None] | None:
     # By name, since importing these takes a second.
     names = {base.__name__ for base in kind.__mro__}
-    if names & {"DistributedDataParallel", "DDP"}:
-        return lambda module: DDP_REFUSAL
     if "FakeQuantizeBase" in names:
         return _fake_quantize
-    if names & _WRAPPERS:
-        return _replicas
+    if refused := names & _WRAPPERS.keys():
+        return lambda module: _WRAPPERS[min(refused)]
     return next((check for base, check in _WRITERS if issubclass(kind, base)), None)
 
 
@@ -112,6 +115,11 @@ def inspect_model(model: nn.Module) -> list[Member]:
                 continue
             if type(parameter) is nn.Parameter and parameter.dtype in FLOATS:
                 members.append(Member(parameter, name, attribute, module))
+            elif type(parameter).__name__ == "DTensor":
+                raise FastDPError(
+                    f"Parameter {attribute!r} of module {name!r} is a DTensor. "
+                    f"{PARALLELISM_REFUSAL}"
+                )
             elif parameter.requires_grad:
                 raise FastDPError(
                     f"Parameter {attribute!r} of module {name!r} is a {type(parameter).__name__} "

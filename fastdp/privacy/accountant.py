@@ -113,6 +113,10 @@ class Accountant:
         self._run, self._allowance = uuid.uuid4().hex, _Allowance()
         self._runs = {self._run: entries}
 
+    def _begin_run(self, name: str) -> None:
+        """Ranks record their common steps under one name, so that merging counts them once."""
+        self._run = name
+
     def __len__(self) -> int:
         """The number of steps."""
         return _total(self.history)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fastdp.clipper import Clipper
+from fastdp.clipping.ranks import Ranks
 from fastdp.errors import FastDPError
 from fastdp.privacy.accountant import Accountant
 from fastdp.privacy.sampling import Epoch, NotingSampler, PhysicalBatch
@@ -49,6 +50,11 @@ class Ledger:
     def has_rows(self) -> bool:
         """Whether there has been a backward since the last step."""
         return self._rows > 0
+
+    @property
+    def ranks(self) -> Ranks:
+        """Those that the records of the batches at hand were dealt to."""
+        return self.source.ranks if self.source.epoch is None else self.source.epoch.ranks
 
     def before_backward(self, rows: int) -> None:
         batch = self._oldest("backward")

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
+from fastdp.clipping.ranks import check_group
 from fastdp.errors import FastDPError
 from fastdp.privacy.collate import CollateWithEmpty
 from fastdp.privacy.sampling import (
@@ -75,12 +76,18 @@ class NotingLoader(DataLoader):
 class PoissonLoader(NotingLoader):
     """A `DataLoader` of Poisson batches, which vary in size and may be empty.
 
+    Under `torch.distributed`, give every rank the whole dataset: each draws from its own share of
+    the records, and a batch is what all of them drew.
+
     Args:
         dataset: Each of its items is one record, the unit of privacy.
         sample_rate: The probability that a record is in a batch.
         steps: The batches in an epoch, by default `1 / sample_rate`.
         collate_fn: Any collate function. It is never given an empty list.
         pad_empty: An empty batch comes as one row of weight zero, for models that need a row.
+        distributed: False draws from all records even if there are several ranks, for a process
+            that trains on its own.
+        process_group: The ranks that share the records, if not all of them.
         **settings: `DataLoader`'s, such as `num_workers`. A `generator` only seeds the workers.
     """
 
@@ -92,10 +99,13 @@ class PoissonLoader(NotingLoader):
         steps: int | None = None,
         collate_fn: Callable[[Any], Any] | None = None,
         pad_empty: bool = False,
+        distributed: bool = True,
+        process_group: Any = None,
         **settings: Any,
     ) -> None:
         sampler = PoissonSampler(_records(dataset), sample_rate, steps)
         sampler.pad_empty = pad_empty
+        sampler.distributed, sampler.process_group = distributed, check_group(process_group)
         super().__init__(dataset, sampler, collate_fn=collate_fn, **settings)
         self._sampler = sampler
 
@@ -105,7 +115,13 @@ class PoissonLoader(NotingLoader):
 
     @classmethod
     def from_data_loader(
-        cls, data_loader: DataLoader, *, sample_rate: float | None = None, pad_empty: bool = False
+        cls,
+        data_loader: DataLoader,
+        *,
+        sample_rate: float | None = None,
+        pad_empty: bool = False,
+        distributed: bool = True,
+        process_group: Any = None,
     ) -> "PoissonLoader":
         """Keeps the loader's settings. The rate is `1 / len(data_loader)` unless it is given."""
         batches = _plain(data_loader)
@@ -113,6 +129,8 @@ class PoissonLoader(NotingLoader):
             data_loader.dataset,
             sample_rate=1 / len(batches) if sample_rate is None else sample_rate,
             pad_empty=pad_empty,
+            distributed=distributed,
+            process_group=process_group,
             **settings_of(data_loader),
         )
         loader._sampler.nominal_batch_size = batches.batch_size
@@ -128,7 +146,8 @@ def _plain(loader: DataLoader) -> Any:
     return batches
 
 
-def disjoint_loader(loader: DataLoader) -> NotingLoader:
+def disjoint_loader(loader: DataLoader, process_group: Any = None) -> NotingLoader:
     """The same batches as `loader`, to be accounted without amplification."""
-    sampler = DisjointSampler(_plain(loader))
+    sampler = DisjointSampler(_plain(loader), _records(loader.dataset))
+    sampler.process_group = check_group(process_group)
     return NotingLoader(loader.dataset, sampler, **settings_of(loader))

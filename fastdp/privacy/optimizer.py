@@ -14,6 +14,8 @@ from fastdp import ops
 from fastdp.clipper import Clipper
 from fastdp.clipping.bounds import ADAPTIVE
 from fastdp.clipping.phases import NOISE, STEP
+from fastdp.clipping.ranks import Ranks
+from fastdp.clipping.slots import Slot
 from fastdp.errors import FastDPError
 from fastdp.kernels.numerics import wide
 from fastdp.ops.checks import positive
@@ -22,6 +24,7 @@ from fastdp.privacy.accountant import Accountant
 from fastdp.privacy.adaptive import AdaptiveBound, UnclippedCount
 from fastdp.privacy.ledger import Ledger
 from fastdp.privacy.loader import source_of
+from fastdp.privacy.team import Team, digest
 
 _STATE_KEY, _STATE_VERSION = "fastdp", 1
 
@@ -53,14 +56,20 @@ class DPOptimizer(Optimizer):
     empty batch is a step like any other. Parameter groups and state are the inner optimizer's, so
     a scheduler may be given either of the two.
 
+    With several ranks, each calls `step()` once for a logical batch. The sums of all are added up
+    and get the noise of one process.
+
     Args:
         optimizer: Holds the trainable parameters of the clipper's model, and no others.
         clipper: C is the largest `max_grad_norm` that it had for the sums at hand.
         noise_multiplier: σ.
-        expected_batch_size: The divisor. It must be a constant, never the size of the batch.
+        expected_batch_size: The divisor. It must be a constant, never the size of the batch. It
+            counts the samples of all ranks.
         seed: Makes the noise repeatable, for tests: whoever knows it can subtract the noise.
             Without it each step has a new key from the operating system.
         adaptive: How the bound of a clipper with `clipping="adaptive"` moves.
+        process_group: The ranks that train together. By default they are those of the model's
+            wrapper, or else of the loader that is accounted.
     """
 
     # Makes a GradScaler hand every step over, so that it can be refused rather than skip steps.
@@ -75,6 +84,7 @@ class DPOptimizer(Optimizer):
         seed: int | None = None,
         *,
         adaptive: AdaptiveBound | None = None,
+        process_group: Any = None,
     ) -> None:
         check_inner(optimizer)
         if not isinstance(clipper, Clipper):
@@ -86,6 +96,7 @@ class DPOptimizer(Optimizer):
         self._adaptive = _checked_adaptive(adaptive, clipper)
         if self._adaptive is not None:
             self._adaptive.split(self.noise_multiplier, self.expected_batch_size)
+        self._team = Team(clipper, process_group)
         self._count = UnclippedCount(clipper)
         self._ledger: Ledger | None = None
         self._step_hook: Callable[[DPOptimizer], None] | None = None
@@ -183,11 +194,16 @@ class DPOptimizer(Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        if self._ledger is not None and not self._ledger.before_step():
-            return loss
-        phases = self._clipper._phases
+        phases, ranks = self._clipper._phases, self._team.find(self._ledger)
         with phases.span(NOISE), torch.no_grad():
-            self._add_noise()
+            try:
+                if self._ledger is not None and not self._ledger.before_step():
+                    return loss
+                trainable = self._checked_slots(ranks)
+            except Exception:
+                self._team.refuse(ranks)
+                raise
+            self._add_noise(trainable, ranks)
         with phases.span(STEP):
             if self._step_hook is not None:
                 self._step_hook(self)
@@ -209,9 +225,16 @@ class DPOptimizer(Optimizer):
                     )
         return ids
 
-    def _add_noise(self) -> None:
+    def _checked_slots(self, ranks: Ranks) -> list[Slot]:
+        """The trainable parameters, unless this rank has a reason to refuse the step."""
         clipper = self._clipper
         clipper._refresh()
+        if self._ledger is not None and self._ledger.ranks != ranks:
+            raise FastDPError(
+                f"The step is taken by {ranks}, but the loader dealt its records to "
+                f"{self._ledger.ranks}, so they were not sampled at its rate. Give the loader "
+                "the same process_group, and iterate it only once that group exists."
+            )
         noise_multiplier = positive("noise_multiplier", self.noise_multiplier, or_zero=True)
         divisor = positive("expected_batch_size", self.expected_batch_size)
         optimized = self._optimized()
@@ -222,8 +245,25 @@ class DPOptimizer(Optimizer):
                     f"Parameter {slot.name!r} is trainable but not in the optimizer, so it would "
                     "not train. Freeze it, or add it with optimizer.add_param_group()."
                 )
-        sums = clipper._sums
-        sums.check()
+        clipper._sums.check()
+        if self._adaptive is not None:
+            self._adaptive.split(noise_multiplier, divisor)
+        return trainable
+
+    def _add_noise(self, trainable: list[Slot], ranks: Ranks) -> None:
+        clipper, sums = self._clipper, self._clipper._sums
+        noise_multiplier, divisor = float(self.noise_multiplier), float(self.expected_batch_size)
+        bound = max(self._largest_bound, clipper.max_grad_norm)
+        if ranks.size > 1:
+            bound = self._team.agree(
+                ranks,
+                self._ledger,
+                bound,
+                noise_multiplier=noise_multiplier,
+                expected_batch_size=divisor,
+                steps=self._steps,
+                adaptive=digest(self._adaptive),
+            )
         gradient_noise, count_noise = noise_multiplier, 0.0
         if self._adaptive is not None:
             gradient_noise, count_noise = self._adaptive.split(noise_multiplier, divisor)
@@ -232,7 +272,7 @@ class DPOptimizer(Optimizer):
             if self._seed is not None:
                 # A run that resumed without the optimizer's state must not repeat its noise.
                 self._steps = max(self._steps, len(self._ledger.accountant) - 1)
-        std = gradient_noise * max(self._largest_bound, clipper.max_grad_norm)
+        std = gradient_noise * bound
         # The count shares the gradients' draw, in units that give it its own standard deviation.
         counts: list[Tensor] = []
         unit = std / count_noise if std and count_noise else 1.0
@@ -247,11 +287,7 @@ class DPOptimizer(Optimizer):
                 totals.append(total)
             # Counted first, so that a step which fails halfway does not lend its noise to the next.
             self._steps += 1
-            if totals:
-                std /= self._noise_draws**0.5
-                for _ in range(self._noise_draws - 1):
-                    ops.add_noise_(totals + counts, std)
-                ops.add_noise_(totals + counts, std, divisor, self._seed, self._steps - 1)
+            self._release(totals + counts, ranks, std, divisor, self._seed)
             for slot, total in zip(trainable, totals, strict=True):
                 sums.publish(slot, total, final=True)
         self._largest_bound = 0.0
@@ -262,6 +298,21 @@ class DPOptimizer(Optimizer):
             if not slot.parameter.requires_grad:
                 # A sum from before it was frozen has no noise, and the inner step would apply it.
                 slot.parameter.grad = None
+
+    def _release(
+        self, sums: list[Tensor], holders: Ranks, std: float, divisor: float, seed: int | None
+    ) -> None:
+        """Only the first of `holders` draws noise, so they all end with the very same values."""
+        if not sums:
+            return
+        if holders.index == 0:
+            std /= self._noise_draws**0.5
+            for _ in range(self._noise_draws - 1):
+                ops.add_noise_(sums, std)
+            ops.add_noise_(sums, std, divisor, seed, self._steps - 1)
+        else:
+            torch._foreach_div_(sums, divisor)
+        holders.sum_(sums)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._inner.zero_grad(set_to_none)
@@ -291,6 +342,7 @@ class DPOptimizer(Optimizer):
         if not isinstance(bound, float) or not 0 < bound < math.inf:
             raise ValueError(f"state_dict has a damaged bound: {bound!r}")
         self._inner.load_state_dict(inner)
+        self._team.compare_next()
         if self._adaptive is not None:
             self.max_grad_norm = bound
         # Going back to an earlier checkpoint must not draw the same noise again.

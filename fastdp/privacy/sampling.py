@@ -13,8 +13,15 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-from torch.utils.data import BatchSampler, RandomSampler, Sampler, SequentialSampler
+from torch.utils.data import (
+    BatchSampler,
+    DistributedSampler,
+    RandomSampler,
+    Sampler,
+    SequentialSampler,
+)
 
+from fastdp.clipping.ranks import ALONE, Ranks
 from fastdp.errors import FastDPError
 from fastdp.privacy.accountant import count, probability
 
@@ -34,6 +41,8 @@ class PhysicalBatch:
 class Epoch:
     """One iteration over a sampler."""
 
+    # The ranks that the records are dealt to.
+    ranks: Ranks = ALONE
     # Drawn and not yet stepped on, oldest first.
     waiting: deque[PhysicalBatch] = dataclasses.field(default_factory=deque)
     # How many batches have reached the training loop; None under a loader that does not tell.
@@ -45,7 +54,14 @@ class Epoch:
 
 
 class NotingSampler(Sampler[list[int]], ABC):
+    """Among several ranks, record i belongs to rank i mod their number, and only it draws i."""
+
+    # Both are over all ranks.
+    num_samples: int
     mean_batch_size: float
+    # Whether the records are dealt out, and to which group if not to the default one.
+    distributed = True
+    process_group: Any = None
     # The batch size of the ordinary loader that this sampler stands in for.
     nominal_batch_size: int | None = None
     # The iteration that was last advanced.
@@ -60,8 +76,14 @@ class NotingSampler(Sampler[list[int]], ABC):
         """None where the draws are not Poisson samples but split the dataset."""
         return None
 
+    @property
+    def ranks(self) -> Ranks:
+        """Looked up for each epoch, since a trainer may start the process group late."""
+        return Ranks.of(self.process_group) if self.distributed else ALONE
+
     @abstractmethod
-    def draws(self) -> Iterator[list[int]]: ...
+    def draws(self) -> Iterator[list[int]]:
+        """This rank's part of each draw."""
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -70,12 +92,12 @@ class NotingSampler(Sampler[list[int]], ABC):
         return self.physical_batches()
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy has drawn nothing, and belongs to no optimizer."""
-        return {**vars(self), "epoch": None, "on_delivery": None}
+        """A copy has drawn nothing, and belongs to no optimizer or process group."""
+        return {**vars(self), "epoch": None, "on_delivery": None, "process_group": None}
 
     def physical_batches(self, limit: int | None = None, pad: bool = False) -> Iterator[list[int]]:
         """Splits each draw evenly into parts of at most `limit` rows; with `pad`, exactly that."""
-        epoch, number = Epoch(), 0
+        epoch, number = Epoch(self.ranks), 0
         for draw in self.draws():
             parts = max(1, math.ceil(len(draw) / limit)) if limit else 1
             for part in range(parts):
@@ -113,21 +135,23 @@ class PoissonSampler(NotingSampler):
         return self.steps
 
     def draws(self) -> Iterator[list[int]]:
-        return (self._draw() for _ in range(self.steps))
+        ranks = self.ranks
+        own = range(ranks.index, self.num_samples, ranks.size)
+        return (self._draw(own) for _ in range(self.steps))
 
-    def _draw(self) -> list[int]:
+    def _draw(self, own: range) -> list[int]:
         """The gaps between chosen records are geometric, so the cost follows the batch's size."""
         if self._rate == 1:
-            return list(range(self.num_samples))
+            return list(own)
         chunks, last = [], -1.0
-        while last < self.num_samples:
-            bits = np.frombuffer(_entropy(8 * (int(self.mean_batch_size) + 16)), np.uint64)
+        while last < len(own):
+            bits = np.frombuffer(_entropy(8 * (int(len(own) * self._rate) + 16)), np.uint64)
             uniform = ((bits >> np.uint64(11)) + 1.0) * 2.0**-53
             gaps = np.floor(np.log(uniform) / math.log1p(-self._rate)) + 1
             chunks.append(last + gaps.cumsum())
             last = chunks[-1][-1]
         chosen = np.concatenate(chunks)
-        return chosen[chosen < self.num_samples].astype(np.int64).tolist()
+        return (own.start + own.step * chosen[chosen < len(own)].astype(np.int64)).tolist()
 
 
 def _entropy(size: int) -> bytes:
@@ -141,6 +165,12 @@ def plain_batches(batch_sampler: object, records: int) -> BatchSampler:
     once = plain and not getattr(sampler, "replacement", False) and len(sampler) == records
     if type(batch_sampler) is BatchSampler and once:
         return batch_sampler
+    if isinstance(sampler, DistributedSampler):
+        raise FastDPError(
+            "The loader draws by a DistributedSampler, but fastdp deals the records to the ranks "
+            "itself. Give every rank DataLoader(dataset, batch_size=...), with the whole dataset "
+            "and the batch size of all ranks together."
+        )
     culprit = sampler if type(batch_sampler) is BatchSampler else batch_sampler
     cause = "has no batch_size" if culprit is None else f"draws by a {type(culprit).__name__}"
     raise FastDPError(
@@ -153,15 +183,16 @@ def plain_batches(batch_sampler: object, records: int) -> BatchSampler:
 class DisjointSampler(NotingSampler):
     """Torch's ordinary batches, shuffled or not. They earn no amplification."""
 
-    def __init__(self, batches: BatchSampler) -> None:
-        self._batches = batches
+    def __init__(self, batches: BatchSampler, num_samples: int) -> None:
+        self._batches, self.num_samples = batches, num_samples
         self.mean_batch_size = self.nominal_batch_size = batches.batch_size
 
     def __len__(self) -> int:
         return len(self._batches)
 
     def draws(self) -> Iterator[list[int]]:
-        return iter(self._batches)
+        ranks = self.ranks
+        return ([i for i in batch if i % ranks.size == ranks.index] for batch in self._batches)
 
 
 class SplittingSampler(Sampler[list[int]]):
@@ -171,7 +202,8 @@ class SplittingSampler(Sampler[list[int]]):
         self.source, self.limit, self.pad = source, limit, pad
 
     def __len__(self) -> int:
-        return len(self.source) * math.ceil(self.source.mean_batch_size / self.limit)
+        rows = self.source.mean_batch_size / self.source.ranks.size
+        return len(self.source) * math.ceil(rows / self.limit)
 
     def __iter__(self) -> Iterator[list[int]]:
         return self.source.physical_batches(self.limit, self.pad)

@@ -2,9 +2,7 @@
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
 import fastdp
 from fastdp import FastDPError
@@ -50,16 +48,3 @@ def test_batch_norm_added_later_is_refused():
     model.insert(0, nn.BatchNorm1d(3, affine=False))
     with pytest.raises(FastDPError, match="BatchNorm"):
         clipper.backward(wavy_losses(model, torch.randn(4, 3)))
-
-
-def test_ddp_is_refused_whichever_comes_first(tmp_path):
-    dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
-    try:
-        with pytest.raises(FastDPError, match="DistributedDataParallel"):
-            fastdp.Clipper(DistributedDataParallel(mlp(3, 2)), 1.0)
-        model = mlp(3, 2)
-        fastdp.Clipper(model, 1.0)
-        with pytest.raises(FastDPError, match="DistributedDataParallel"):
-            DistributedDataParallel(model)(torch.randn(4, 3))
-    finally:
-        dist.destroy_process_group()

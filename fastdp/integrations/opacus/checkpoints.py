@@ -9,25 +9,36 @@ from typing import Any
 from torch import Tensor, nn
 
 from fastdp.integrations.opacus.grad_sample import GradSampleModule
+from fastdp.nn.replicas import is_wrapper
 from fastdp.privacy.accountant import Accountant, read_runs
 
 MODULE_KEY, ACCOUNTANT_KEY = "module_state_dict", "privacy_accountant_state_dict"
-_WRAPPER = "_module."
+_WRAPPERS = ("_module", "module")
 
 
 def _fitted(state: Mapping[str, Any], module: nn.Module) -> tuple[nn.Module, Mapping[str, Any]]:
     """A checkpoint of a wrapped model fits the bare one, and the reverse."""
-    if isinstance(module, GradSampleModule):
-        module = module._module
-    if hasattr(module, "_module") or not all(key.startswith(_WRAPPER) for key in state):
-        return module, state
-    bare: Any = OrderedDict((key.removeprefix(_WRAPPER), value) for key, value in state.items())
+    while isinstance(module, GradSampleModule) or is_wrapper(module):
+        module = next(module.children())
+    for name in _WRAPPERS * 2:
+        if name not in module._modules and all(key.startswith(f"{name}.") for key in state):
+            state = _within(state, name)
+    # The model has a part of that name itself, and the checkpoint may have it twice.
+    for name in module._modules.keys() & _WRAPPERS:
+        if all(key.startswith(f"{name}.") for key in state):
+            inner = _within(state, name)
+            state = inner if inner.keys() == module.state_dict().keys() else state
+    return module, state
+
+
+def _within(state: Mapping[str, Any], name: str) -> Mapping[str, Any]:
+    bare: Any = OrderedDict((key.removeprefix(f"{name}."), value) for key, value in state.items())
     bare._metadata = {
-        key.removeprefix(_WRAPPER[:-1]).removeprefix("."): value
+        key.removeprefix(name).removeprefix("."): value
         for key, value in getattr(state, "_metadata", {}).items()
         if key
     }
-    return module, bare
+    return bare
 
 
 def restore(

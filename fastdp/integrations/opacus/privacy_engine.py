@@ -11,11 +11,13 @@ from torch.utils.data import DataLoader
 
 from fastdp.clipper import Clipper
 from fastdp.clipping.bounds import ADAPTIVE, Bounds
+from fastdp.clipping.ranks import check_group
 from fastdp.errors import FastDPError
 from fastdp.integrations.opacus.checkpoints import ACCOUNTANT_KEY, MODULE_KEY, restore
 from fastdp.integrations.opacus.criterion import PerSampleCriterion, check_criterion
 from fastdp.integrations.opacus.grad_sample import GradSampleHooks, GradSampleModule
 from fastdp.nn.convert import check_model
+from fastdp.nn.replicas import is_wrapper
 from fastdp.nn.validator import ModuleValidator
 from fastdp.ops.checks import positive
 from fastdp.privacy import checkpoint
@@ -93,13 +95,16 @@ class PrivacyEngine:
         rand_on_empty: bool = False,
         sample_rate: float | None = None,
         expected_batch_size: float | None = None,
+        process_group: Any = None,
         **kwargs: Any,
     ) -> tuple[Any, ...]:
         """Returns `(module, optimizer, data_loader)`; in "ghost" mode the criterion comes third.
 
         Beyond Opacus's arguments: `sample_rate` and `expected_batch_size` are public constants to
         use in place of `1 / len(data_loader)` and `data_loader.batch_size`, and `schedule`,
-        `loss_scale` and `routes` go to the `Clipper`.
+        `loss_scale` and `routes` go to the `Clipper`. With several ranks, each is given the same
+        loader, whose batch size is that of all together; `process_group` names them if they are
+        neither the wrapper's nor the default group.
         """
         # Everything is checked before the clipper, which changes the model, is made.
         check_model(module)
@@ -112,7 +117,11 @@ class PrivacyEngine:
         if grad_sample_mode == "ghost":
             criterion = nn.CrossEntropyLoss() if criterion is None else criterion
             check_criterion(criterion, loss_reduction)
-        loader = _private_loader(data_loader, poisson_sampling, sample_rate, rand_on_empty)
+        if check_group(process_group) is None and is_wrapper(module):
+            process_group = vars(module).get("process_group")
+        loader = _private_loader(
+            data_loader, poisson_sampling, sample_rate, rand_on_empty, process_group
+        )
         divisor = _divisor(loader, loss_reduction, expected_batch_size)
         seed = self._seed(noise_generator)
         if adaptive is not None:
@@ -122,7 +131,13 @@ class PrivacyEngine:
             module, max_grad_norm, clipping=clipping, loss_reduction=loss_reduction, **kwargs
         )
         private = DPOptimizer(
-            optimizer, clipper, noise_multiplier, divisor, seed, adaptive=adaptive
+            optimizer,
+            clipper,
+            noise_multiplier,
+            divisor,
+            seed,
+            adaptive=adaptive,
+            process_group=process_group,
         )
         private._noise_draws = 4 if self.secure_mode else 1
         private.account(loader, self.accountant)
@@ -296,15 +311,17 @@ def _check_parameters(module: nn.Module, optimizer: Optimizer) -> None:
 
 
 def _private_loader(
-    loader: DataLoader, poisson: bool, sample_rate: float | None, pad_empty: bool
+    loader: DataLoader, poisson: bool, sample_rate: float | None, pad_empty: bool, group: Any = None
 ) -> DataLoader:
     source = source_of(loader)
     if source is None and poisson:
-        return PoissonLoader.from_data_loader(loader, sample_rate=sample_rate, pad_empty=pad_empty)
+        return PoissonLoader.from_data_loader(
+            loader, sample_rate=sample_rate, pad_empty=pad_empty, process_group=group
+        )
     if sample_rate not in (None, source and source.sample_rate):
         raise ValueError(f"sample_rate={sample_rate} is not the rate at which the loader draws")
     if source is None:
-        return disjoint_loader(loader)
+        return disjoint_loader(loader, group)
     if poisson and source.sample_rate is None:
         raise ValueError("The loader was made with poisson_sampling=False: pass the original one")
     source.pad_empty |= pad_empty

@@ -1,0 +1,92 @@
+"""The processes that train one model together, and the collectives that fastdp needs of them."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+# Small sums travel together, in a copy of at most this many bytes.
+_BUCKET_BYTES = 1 << 25
+
+
+def has_process_group() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def check_group(group: Any) -> Any:
+    if group is not None and not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
+        raise TypeError(
+            "process_group must be a torch.distributed group that this rank belongs to, not "
+            f"{group!r}"
+        )
+    return group
+
+
+@dataclasses.dataclass(frozen=True)
+class Ranks:
+    """`members` are global ranks, and `index` is this process's place among them."""
+
+    members: tuple[int, ...] = ()
+    index: int = 0
+    group: Any = dataclasses.field(default=None, compare=False)
+
+    @classmethod
+    def of(cls, group: Any = None) -> "Ranks":
+        """None stands for the default group, or for a process that has none."""
+        if not has_process_group() or dist.get_world_size(group) == 1:
+            return ALONE
+        group = dist.group.WORLD if group is None else group
+        return cls(tuple(dist.get_process_group_ranks(group)), dist.get_rank(group), group)
+
+    @property
+    def size(self) -> int:
+        return len(self.members) or 1
+
+    def __str__(self) -> str:
+        return f"ranks {list(self.members)}" if self.members else "one process"
+
+    def exchange(self, values: Sequence[float]) -> list[list[float]]:
+        """Every rank's `values`, by its index."""
+        if not self.members:
+            return [list(values)]
+        # The CPU, if the group has a backend for it: the GPU's queue then need not drain.
+        device = dist.distributed_c10d._get_object_coll_device(self.group)
+        with torch._C.DisableTorchFunction():
+            own = torch.tensor(values, dtype=torch.float64, device=device)
+            rows = [torch.empty_like(own) for _ in self.members]
+            dist.all_gather(rows, own, group=self.group)
+            return torch.stack(rows).tolist()
+
+    def sum_(self, tensors: Sequence[Tensor]) -> None:
+        """Replaces each tensor by its sum over the ranks, with the same bits on all of them."""
+        if not self.members:
+            return
+        for bucket in _buckets(tensors):
+            in_place = len(bucket) == 1 and bucket[0].is_contiguous()
+            flat = bucket[0].view(-1) if in_place else torch.cat([t.flatten() for t in bucket])
+            dist.all_reduce(flat, group=self.group)
+            if not in_place:
+                parts = flat.split([tensor.numel() for tensor in bucket])
+                torch._foreach_copy_(bucket, list(map(Tensor.view_as, parts, bucket)))
+
+
+ALONE = Ranks()
+
+
+def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    alike: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
+    for tensor in tensors:
+        alike.setdefault((tensor.device, tensor.dtype), []).append(tensor)
+    for kind in alike.values():
+        bucket: list[Tensor] = []
+        size = 0
+        for tensor in kind:
+            if bucket and size + tensor.nbytes > _BUCKET_BYTES:
+                yield bucket
+                bucket, size = [], 0
+            bucket.append(tensor)
+            size += tensor.nbytes
+        yield bucket
