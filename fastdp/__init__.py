@@ -2,6 +2,11 @@
 
 from fastdp import losses, nn, ops
 from fastdp.clipper import Clipper
+from fastdp.diagnostics.gradients import per_sample_gradients
+from fastdp.diagnostics.monitor import NormMonitor
+from fastdp.diagnostics.profiling import profile
+from fastdp.diagnostics.report import NormReport
+from fastdp.diagnostics.stats import gradient_stats, track_unclipped_norm
 from fastdp.diagnostics.verify import verify
 from fastdp.errors import FastDPError
 from fastdp.integrations.opacus import PrivacyEngine
@@ -23,11 +28,17 @@ __all__ = [
     "DPOptimizer",
     "FastDPError",
     "ModuleValidator",
+    "NormMonitor",
+    "NormReport",
     "PoissonLoader",
     "PrivacyEngine",
     "convert",
+    "gradient_stats",
     "losses",
     "nn",
     "ops",
+    "per_sample_gradients",
+    "profile",
+    "track_unclipped_norm",
     "verify",
 ]

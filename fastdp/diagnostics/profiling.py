@@ -1,0 +1,138 @@
+"""`fastdp.profile`: where the steps of a training loop spend their time."""
+
+import copy
+import json
+from collections import defaultdict
+from typing import Any
+
+import torch
+
+from fastdp.clipping.phases import NORMS, PHASES, SUMS
+from fastdp.clipping.routes import SLOW
+from fastdp.clipping.slots import Slot
+from fastdp.diagnostics import profile_text
+from fastdp.diagnostics.clocks import clock_for
+from fastdp.diagnostics.handles import clipper_of
+from fastdp.diagnostics.timeline import OUTSIDE, Tally, Timeline
+from fastdp.errors import FastDPError
+from fastdp.nn.attachment import ModuleHook
+
+
+def _check_count(name: str, value: int) -> int:
+    if not isinstance(value, int) or isinstance(value, bool):
+        raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
+    if value < 0:
+        raise ValueError(f"{name} must not be negative, got {value}")
+    return value
+
+
+class Profile:
+    """What `fastdp.profile` returns. Print it for the tables."""
+
+    def __init__(self, clipper: Any, warm_up: int) -> None:
+        self._clipper, self._warm_up = clipper_of(clipper), _check_count("warm_up", warm_up)
+        self._timeline: Timeline | None = None
+        self._final: dict[str, Any] | None = None
+
+    def __enter__(self) -> "Profile":
+        clipper = self._clipper
+        clipper._refresh()
+        if clipper._phases.recorder is not None:
+            raise FastDPError("This clipper is already being profiled.")
+        devices = [slot.parameter.device for slot in clipper._slots] or [torch.device("cpu")]
+        self._device = next((device for device in devices if device.type != "cpu"), devices[0])
+        self._clock, self._largest_batch, self._final = clock_for(self._device), 0, None
+        self._hook = clipper._model.register_forward_pre_hook(
+            ModuleHook(self._before_forward), prepend=True
+        )
+        self._timeline = Timeline(self._clock, self._warm_up, self._after_backward)
+        clipper._phases.recorder = self._timeline
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        assert self._timeline is not None
+        self._clipper._phases.recorder = None
+        self._hook.remove()
+        self._timeline.close()
+        self._final, self._timeline = self.to_dict(), None
+
+    def _before_forward(self, *call: Any) -> None:
+        if not torch.compiler.is_compiling() and torch.is_grad_enabled() and self._timeline:
+            self._timeline.begin_forward()
+
+    def _after_backward(self) -> None:
+        if (norms := self._clipper.norms) is not None:
+            self._largest_batch = max(self._largest_batch, len(norms))
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data. Times are the mean seconds of a step, and the slowest layer comes first."""
+        if self._final is not None:
+            return copy.deepcopy(self._final)
+        if self._timeline is None:
+            raise FastDPError("The profile has not run. Use `with fastdp.profile(clipper) as p:`.")
+        tally = self._timeline.tally
+        seconds: defaultdict[str, float] = defaultdict(float)
+        for (phase, _), some in tally.seconds.items():
+            seconds[phase] += some / tally.steps
+        return {
+            "device": str(self._device),
+            "steps": tally.steps,
+            "warm_up_steps": tally.ended - tally.steps,
+            "largest_batch": self._largest_batch,
+            "step_seconds": sum(seconds.values()),
+            "phases": {phase: seconds[phase] for phase in (*PHASES, OUTSIDE) if phase in seconds},
+            "forward_includes_rest": self._timeline.missed_forward,
+            "layers": self._layers(self._timeline, tally) if tally.steps else [],
+            "peak_bytes": self._clock.peak_bytes(),
+            "peak_scope": self._clock.memory_scope,
+        }
+
+    def _layers(self, timeline: Timeline, tally: Tally) -> list[dict[str, Any]]:
+        seconds: defaultdict[tuple[str, str], float] = defaultdict(float)
+        backends: defaultdict[str, set[str]] = defaultdict(set)
+        plans: defaultdict[str, dict[Slot, tuple[str, int]]] = defaultdict(dict)
+        for (phase, slots), some in tally.seconds.items():
+            # Small parameters share a kernel call, whose time goes by their sizes.
+            elements = sum(slot.parameter.numel() for slot in slots)
+            for slot in slots:
+                seconds[slot.layer, phase] += some * slot.parameter.numel() / elements / tally.steps
+                backends[slot.layer] |= timeline.backends[phase, slots]
+                if slot.planned:
+                    plans[slot.layer][slot] = slot.planned
+        layers: list[dict[str, Any]] = []
+        for layer, plan in plans.items():
+            routes = {slot.name: route for slot, (route, _) in plan.items()}
+            largest = max(plan, key=lambda slot: slot.parameter.numel())
+            row = {
+                "layer": layer,
+                "route": SLOW if SLOW in routes.values() else routes[largest.name],
+                "routes": dict(sorted(routes.items())),
+                "backends": sorted(backends[layer]),
+                "bytes_held": self._largest_batch * sum(held for _, held in plan.values()),
+                "norms_seconds": seconds[layer, NORMS],
+                "sum_seconds": seconds[layer, SUMS],
+            }
+            layers.append(row)
+        return sorted(layers, key=lambda row: -row["norms_seconds"] - row["sum_seconds"])
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict(), indent=2)
+
+    def table(self, layers: int | None = 12) -> str:
+        """The slowest `layers` have a row each, or all if it is None."""
+        limit = None if layers is None else _check_count("layers", layers)
+        return profile_text.describe(self.to_dict(), limit)
+
+    def __repr__(self) -> str:
+        return self.table() if self._timeline or self._final else "A profile that has not run."
+
+
+def profile(clipper: Any, *, warm_up: int = 2) -> Profile:
+    """Times the training loop inside `with fastdp.profile(clipper) as p:`, by phase and by layer.
+
+    Args:
+        clipper: A `Clipper`, or what holds one: a `DPOptimizer`, a `NormMonitor`, or the model
+            that `make_private` returned.
+        warm_up: How many first steps to leave out. They probe the model and choose kernels.
+    """
+    return Profile(clipper, warm_up)
