@@ -51,6 +51,9 @@ def _sanitizer() -> Stage:
     return Stage(commands, environment={"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"})
 
 
+TRANSFORMERS = ("gpt2_128", "gpt2_1024", "bert_base", "vit", "llama_1b")
+
+
 def plan(architecture: str | None) -> dict[str, Stage]:
     """The stages for a GPU such as "90", or for the rehearsal on a CPU if that is None."""
     device = ("--device", "cuda" if architecture else "cpu")
@@ -85,6 +88,10 @@ def plan(architecture: str | None) -> dict[str, Stage]:
         "sanitizer": _sanitizer(),
         "kernels": Stage([kernels]),
         "steps": Stage([[*steps, *resnets, "cnn", "mlp", "tiny", "--repeats", "10"]]),
+        "transformers": Stage(
+            [[*steps, *TRANSFORMERS, "--repeats", "5", "--peers", "opacus-ghost"]],
+            _lacking("transformers", "torchvision"),
+        ),
     }
 
 

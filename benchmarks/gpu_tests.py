@@ -1,12 +1,16 @@
 """A pytest plugin that keeps the tests which run on the GPU, if their packages are installed."""
 
 import re
+import sys
 from collections.abc import Generator
+from pathlib import Path
 from typing import Any
 
 import pytest
 
 _OWN_PACKAGES = ("fastdp", "tests")
+# The folder was on the path to find this plugin. Transformers would take kernels.py for a package.
+sys.path[:] = [entry for entry in sys.path if Path(entry) != Path(__file__).parent]
 
 
 def _runs_on_gpu(item: pytest.Item) -> bool:

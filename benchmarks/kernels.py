@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import plots
 import torch
 from compositions import PLAIN
 from floors import Rates, least_work, measure_rates
@@ -148,6 +149,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--repeats", type=int, default=10)
     parser.add_argument("--toy", action="store_true", help="tiny shapes, to test this script")
     parser.add_argument("--json", type=Path, help="also write the figures to this file")
+    parser.add_argument("--plot", type=Path, help="also draw them to this image")
     options = parser.parse_args(arguments)
     if options.repeats < 1:
         parser.error("--repeats must be at least 1")
@@ -189,6 +191,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
                 if options.json:
                     # Written as it goes, so that a run which is cut short keeps what it has.
                     options.json.write_text(json.dumps(report, indent=2))
+    if options.plot:
+        ratios: plots.Ratios = {}
+        for row in rows:
+            if "problem" not in row:
+                case = ratios.setdefault(f"{row['kernel']} {row['shape']}", {})
+                case[row["backend"]] = row["vs_best"]
+        caption = ", ".join(f"{key} {value}" for key, value in machine.items())
+        plots.draw(options.plot, {"Time ÷ the best PyTorch composition": ratios}, caption)
     return int(any("problem" in row for row in rows))
 
 

@@ -76,7 +76,7 @@ def environment(device: str) -> dict[str, str]:
         "threads": str(torch.get_num_threads()),
         "python": platform.python_version(),
     }
-    for package in ("torch", "triton", "opacus"):
+    for package in ("torch", "triton", "opacus", "transformers"):
         try:
             found[package] = importlib.metadata.version(package)
         except importlib.metadata.PackageNotFoundError:

@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
+from language_models import OnIds
 from torch import Tensor, nn
 
 import fastdp
+from fastdp.losses import fused_cross_entropy, token_cross_entropy
 
 
 class Setup(NamedTuple):
@@ -20,9 +22,10 @@ class Setup(NamedTuple):
     noise_multiplier: float
 
     def optimizer(self) -> torch.optim.Optimizer:
+        trainable = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         if self.mixed_precision:
-            return torch.optim.AdamW(self.model.parameters(), lr=1e-4, fused=True)
-        return torch.optim.SGD(self.model.parameters(), lr=1e-3)
+            return torch.optim.AdamW(trainable, lr=1e-4, fused=True)
+        return torch.optim.SGD(trainable, lr=1e-3)
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.inputs.device.type, torch.bfloat16)
@@ -49,8 +52,14 @@ def _step(setup: Setup, model: nn.Module, optimizer: Any, backward: Callable[...
     return step
 
 
+def mean_loss(logits: Tensor, labels: Tensor) -> Tensor:
+    if labels.dim() == 1:
+        return F.cross_entropy(logits, labels)
+    return F.cross_entropy(logits.flatten(0, 1), labels.flatten())
+
+
 def _mean_loss_backward(logits: Tensor, labels: Tensor) -> None:
-    F.cross_entropy(logits, labels).backward()
+    mean_loss(logits, labels).backward()
 
 
 def non_private(setup: Setup) -> Step:
@@ -62,9 +71,28 @@ def with_fastdp(setup: Setup) -> Step:
     optimizer = fastdp.DPOptimizer(setup.optimizer(), clipper, **setup.privacy())
 
     def backward(logits: Tensor, labels: Tensor) -> None:
-        clipper.backward(F.cross_entropy(logits, labels, reduction="none"))
+        if labels.dim() == 1:
+            clipper.backward(F.cross_entropy(logits, labels, reduction="none"))
+        else:
+            clipper.backward(token_cross_entropy(logits, labels))
 
     return _step(setup, setup.model, optimizer, backward)
+
+
+def with_fused_loss(setup: Setup) -> Step:
+    model: Any = setup.model
+    clipper = fastdp.Clipper(model, setup.max_grad_norm)
+    optimizer = fastdp.DPOptimizer(setup.optimizer(), clipper, **setup.privacy())
+    head = model.model.get_output_embeddings()
+
+    def step() -> None:
+        optimizer.zero_grad()
+        with torch.autocast(setup.inputs.device.type, torch.bfloat16, setup.mixed_precision):
+            losses = fused_cross_entropy(model(setup.inputs, True), head.weight, setup.labels)
+        clipper.backward(losses)
+        optimizer.step()
+
+    return step
 
 
 def _residual_out_of_place(block: Any, x: Tensor) -> Tensor:
@@ -76,9 +104,20 @@ def _residual_out_of_place(block: Any, x: Tensor) -> Tensor:
     return F.relu(y + (x if block.downsample is None else block.downsample(x)))
 
 
-def _without_in_place(model: nn.Module) -> nn.Module:
-    """Opacus's backward hooks cannot run under in-place operations."""
-    for module in model.modules():
+def _as_linear(layer: Any) -> nn.Linear:
+    linear = nn.Linear(*layer.weight.shape, device=layer.weight.device)
+    linear.weight, linear.bias = nn.Parameter(layer.weight.detach().T.contiguous()), layer.bias
+    return linear
+
+
+def _for_opacus(model: nn.Module) -> nn.Module:
+    """Its hooks need a batch axis everywhere and nothing in place, and are fastest on nn.Linear."""
+    for module in list(model.modules()):
+        for name, child in module.named_children():
+            if type(child).__name__ == "Conv1D":
+                setattr(module, name, _as_linear(child))
+        if isinstance(module, OnIds):
+            module.explicit_positions = True
         if isinstance(module, nn.ReLU):
             module.inplace = False
         if hasattr(module, "downsample"):
@@ -90,7 +129,7 @@ def opacus_hooks(setup: Setup) -> Step:
     from opacus import GradSampleModule
     from opacus.optimizers import DPOptimizer
 
-    model = GradSampleModule(_without_in_place(setup.model))
+    model = GradSampleModule(_for_opacus(setup.model))
     optimizer = DPOptimizer(setup.optimizer(), max_grad_norm=setup.max_grad_norm, **setup.privacy())
     return _step(setup, model, optimizer, _mean_loss_backward)
 
@@ -101,20 +140,26 @@ def opacus_ghost(setup: Setup) -> Step:
     from opacus.utils.fast_gradient_clipping_utils import DPLossFastGradientClipping
 
     bound = {"max_grad_norm": setup.max_grad_norm}
-    model = GradSampleModuleFastGradientClipping(_without_in_place(setup.model), **bound)
+    model = GradSampleModuleFastGradientClipping(_for_opacus(setup.model), **bound)
     optimizer = DPOptimizerFastGradientClipping(setup.optimizer(), **bound, **setup.privacy())
     loss = DPLossFastGradientClipping(model, optimizer, nn.CrossEntropyLoss())
-    return _step(setup, model, optimizer, lambda logits, labels: loss(logits, labels).backward())
+
+    def backward(logits: Tensor, labels: Tensor) -> None:
+        shape = logits.shape if labels.dim() > 1 else None
+        loss(logits.flatten(0, -2), labels.flatten(), shape=shape).backward()
+
+    return _step(setup, model, optimizer, backward)
 
 
 def with_vmap(setup: Setup) -> Step:
-    parameters, optimizer = dict(setup.model.named_parameters()), setup.optimizer()
+    parameters = {name: p for name, p in setup.model.named_parameters() if p.requires_grad}
+    optimizer = setup.optimizer()
 
     def loss(values: dict[str, Tensor], x: Tensor, label: Tensor) -> Tensor:
         logits = setup._replace(inputs=x[None]).logits(
             lambda sample: torch.func.functional_call(setup.model, values, sample)
         )
-        return F.cross_entropy(logits, label[None])
+        return mean_loss(logits, label[None])
 
     sample_grads = torch.func.vmap(torch.func.grad(loss), (None, 0, 0))
     std = setup.noise_multiplier * setup.max_grad_norm
@@ -133,11 +178,12 @@ def with_vmap(setup: Setup) -> Step:
     return step
 
 
-BASELINE, FASTDP = "non-private", "fastdp"
+BASELINE, FASTDP, FUSED = "non-private", "fastdp", "fastdp-fused"
 METHODS: dict[str, Callable[[Setup], Step]] = {
     BASELINE: non_private,
     "opacus-hooks": opacus_hooks,
     "opacus-ghost": opacus_ghost,
     "vmap": with_vmap,
     FASTDP: with_fastdp,
+    FUSED: with_fused_loss,
 }

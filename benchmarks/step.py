@@ -5,14 +5,17 @@ import concurrent.futures
 import json
 import math
 import multiprocessing
+import statistics
 import warnings
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import plots
 import torch
-import torch.nn.functional as F
 from measure import environment, interleaved_medians, peak_bytes
-from methods import BASELINE, FASTDP, METHODS, Setup, Step
+from methods import BASELINE, FASTDP, FUSED, METHODS, Setup, Step, mean_loss
+from torch import Tensor
 from workloads import CPU_WORKLOADS, WORKLOADS
 
 from fastdp.ops import backends
@@ -20,6 +23,7 @@ from fastdp.ops import backends
 # Opacus's hooks raise this on every model whose input needs no gradient.
 warnings.filterwarnings("ignore", "Full backward hook is firing")
 
+PEERS = [method for method in METHODS if method not in (BASELINE, FASTDP, FUSED)]
 CHECKED_SAMPLES = 4
 # Short steps are timed in bursts of about this many seconds, as a training loop runs them.
 BURST_SECONDS = 0.05
@@ -32,23 +36,32 @@ def setup_for(name: str, device: str) -> Setup:
     )
 
 
-def check_fastdp(name: str, device: str) -> float:
+def _flat(tensors: Iterable[Tensor | None]) -> Tensor:
+    return torch.cat([tensor.flatten() for tensor in tensors if tensor is not None])
+
+
+def errors_of(name: str, device: str, methods: list[str]) -> dict[str, float]:
     """The relative error of a noiseless step against float64 autograd, one sample at a time."""
-    setup = setup_for(name, device)
-    inputs, labels = setup.inputs[:CHECKED_SAMPLES], setup.labels[:CHECKED_SAMPLES]
-    truth = WORKLOADS[name].model(device).double()
+    workload = WORKLOADS[name]
+    inputs, labels = (part[:CHECKED_SAMPLES] for part in workload.batch(device))
+    truth = workload.model(device).double()
+    trainable = [parameter for parameter in truth.parameters() if parameter.requires_grad]
     grads = []
-    for x, label in zip(inputs.double(), labels, strict=True):
-        loss = F.cross_entropy(truth(x[None]), label[None])
-        parts = torch.autograd.grad(loss, list(truth.parameters()))
-        grads.append(torch.cat([part.flatten() for part in parts]))
+    for x, label in zip(inputs, labels, strict=True):
+        loss = mean_loss(truth(x[None].double() if x.is_floating_point() else x[None]), label[None])
+        grads.append(_flat(torch.autograd.grad(loss, trainable)))
     norms = torch.stack([grad.norm() for grad in grads])
     bound = norms.mean().item()
     expected = (bound / norms).clamp(max=1) @ torch.stack(grads) / len(grads)
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        METHODS[FASTDP](Setup(setup.model, inputs, labels, False, bound, 0.0))()
-    found = [p.grad.flatten() for p in setup.model.parameters() if p.grad is not None]
-    return ((torch.cat(found) - expected).norm() / expected.norm()).item()
+    del truth, trainable, grads
+    errors = {}
+    for method in methods:
+        model = workload.model(device)
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            METHODS[method](Setup(model, inputs, labels, False, bound, 0.0))()
+        found = _flat(parameter.grad for parameter in model.parameters())
+        errors[method] = ((found - expected).norm() / expected.norm()).item()
+    return errors
 
 
 def _runnable(name: str, device: str, methods: list[str]) -> dict[str, Step]:
@@ -57,8 +70,8 @@ def _runnable(name: str, device: str, methods: list[str]) -> dict[str, Step]:
         try:
             step = METHODS[method](setup_for(name, device))
             step()
-        except (ImportError, torch.OutOfMemoryError) as error:
-            if method in (BASELINE, FASTDP):
+        except (ImportError, RuntimeError, ValueError) as error:
+            if method not in PEERS:
                 raise
             print(f"{name}: {method} is left out ({str(error).splitlines()[0][:60]})")
         else:
@@ -97,25 +110,29 @@ def peak_in_own_process(name: str, device: str, method: str) -> int:
         return pool.submit(_train_briefly, name, device, method).result()
 
 
-def measure(name: str, options: argparse.Namespace) -> list[dict[str, Any]]:
-    error = check_fastdp(name, options.device)
-    # A deep fp32 network differs from float64 by this much where a ReLU's input is near zero.
-    if not error < 1e-2:
-        raise SystemExit(f"{name}: fastdp is {error:.1e} away from the float64 loop")
-    methods = [method for method in METHODS if method in (BASELINE, FASTDP, *options.peers)]
-    seconds = step_seconds(
-        _runnable(name, options.device, methods), options.device, options.repeats
-    )
+def measure(
+    name: str, device: str, peers: list[str], repeats: int, memory: bool
+) -> list[dict[str, Any]]:
+    workload = WORKLOADS[name]
+    own = [FASTDP, FUSED] if workload.classes == workload.vocabulary else [FASTDP]
+    errors = errors_of(name, device, own)
+    for method, error in errors.items():
+        # A deep fp32 network differs from float64 by this much where a ReLU's input is near zero.
+        if not error < 1e-2:
+            raise SystemExit(f"{name}: {method} is {error:.1e} away from the float64 loop")
+    methods = [method for method in METHODS if method in (BASELINE, *own, *peers)]
+    seconds = step_seconds(_runnable(name, device, methods), device, repeats)
     torch.cuda.empty_cache()
-    rows = []
+    rows: list[dict[str, Any]] = []
     for method in seconds:
         row = {"workload": name, "method": method, "seconds": seconds[method]}
         row["time_ratio"] = seconds[method] / seconds[BASELINE]
-        if method == FASTDP:
-            row["error"] = error
-        if options.memory:
-            row["peak_bytes"] = peak_in_own_process(name, options.device, method)
         rows.append(row)
+        if method in errors:
+            row["error"] = errors[method]
+        if memory:
+            row["peak_bytes"] = peak_in_own_process(name, device, method)
+            row["memory_ratio"] = rows[-1]["peak_bytes"] / rows[0]["peak_bytes"]
     return rows
 
 
@@ -124,20 +141,29 @@ def print_rows(rows: list[dict[str, Any]]) -> None:
         line = f"{row['workload']:<9} {row['method']:<13} {row['seconds'] * 1e3:>10.3f}"
         line += f" {row['time_ratio']:>7.2f}"
         if "peak_bytes" in row:
-            ratio = row["peak_bytes"] / rows[0]["peak_bytes"]
-            line += f" {row['peak_bytes'] / 2**20:>10.2f} {ratio:>7.2f}"
+            line += f" {row['peak_bytes'] / 2**20:>10.2f} {row['memory_ratio']:>7.2f}"
         print(line + (f"  error {row['error']:.0e}" if "error" in row else ""), flush=True)
 
 
+def plot(file: Path, report: dict[str, Any]) -> None:
+    panels: dict[str, plots.Ratios] = {}
+    for row in report["rows"]:
+        for title, key in (("Time", "time_ratio"), ("Peak memory", "memory_ratio")):
+            if key in row and row["method"] != BASELINE:
+                panel = panels.setdefault(f"{title} ÷ non-private", {})
+                panel.setdefault(row["workload"], {})[row["method"]] = row[key]
+    plots.draw(file, panels, ", ".join(f"{k} {v}" for k, v in report["environment"].items()))
+
+
 def main() -> None:
-    peers = [method for method in METHODS if method not in (BASELINE, FASTDP)]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=CPU_WORKLOADS)
-    parser.add_argument("--peers", nargs="*", choices=peers, default=peers)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(CPU_WORKLOADS))
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
     parser.add_argument("--repeats", type=int, default=15)
     parser.add_argument("--no-memory", dest="memory", action="store_false")
     parser.add_argument("--json", type=Path, help="also write the figures to this file")
+    parser.add_argument("--plot", type=Path, help="also draw them to this image")
     options = parser.parse_args()
     if options.repeats < 1:
         parser.error("--repeats must be at least 1")
@@ -147,12 +173,18 @@ def main() -> None:
     heading = f"{'workload':<9} {'method':<13} {'ms':>10} {'ratio':>7}"
     print(heading + (f" {'peak MiB':>10} {'ratio':>7}" if options.memory else ""))
     for name in options.workloads:
-        rows = measure(name, options)
+        rows = measure(name, options.device, options.peers, options.repeats, options.memory)
         print_rows(rows)
         report["rows"] += rows
         report["backends"] = dict(backends.last_used)
         if options.json:
             options.json.write_text(json.dumps(report, indent=2))
+    if options.plot:
+        plot(options.plot, report)
+    own = [row for row in report["rows"] if row["method"] == FASTDP and row["workload"] != "tiny"]
+    if own:
+        mean = statistics.geometric_mean(row["time_ratio"] for row in own)
+        print(f"fastdp's geometric mean, without tiny: {mean:.3f}")
     print("fastdp's backends:", ", ".join(sorted(set(backends.last_used.values()))))
 
 

@@ -1,9 +1,11 @@
 """The models and batches of the whole-step benchmark."""
 
+import functools
 from collections.abc import Callable
 from itertools import pairwise
 from typing import NamedTuple
 
+import language_models
 import torch
 from torch import Tensor, nn
 
@@ -14,6 +16,8 @@ class Workload(NamedTuple):
     classes: int
     # A mixed-precision workload runs under bf16 autocast with AdamW; the others in fp32 with SGD.
     mixed_precision: bool = False
+    # If not zero, the inputs are ids. With as many classes, each token has a label.
+    vocabulary: int = 0
 
     def model(self, device: str) -> nn.Module:
         torch.manual_seed(0)
@@ -21,8 +25,12 @@ class Workload(NamedTuple):
 
     def batch(self, device: str) -> tuple[Tensor, Tensor]:
         generator = torch.Generator().manual_seed(1)
-        inputs = torch.randn(self.input_shape, generator=generator)
-        labels = torch.randint(self.classes, self.input_shape[:1], generator=generator)
+        if self.vocabulary:
+            inputs = torch.randint(self.vocabulary, self.input_shape, generator=generator)
+        else:
+            inputs = torch.randn(self.input_shape, generator=generator)
+        shape = self.input_shape if self.classes == self.vocabulary else self.input_shape[:1]
+        labels = torch.randint(self.classes, shape, generator=generator)
         return inputs.to(device), labels.to(device)
 
 
@@ -47,11 +55,56 @@ def _resnet(name: str, groups: int, classes: int) -> nn.Module:
     return get_model(name, num_classes=classes, norm_layer=lambda c: nn.GroupNorm(groups, c))
 
 
-WORKLOADS = {
+def _vit() -> nn.Module:
+    from torchvision.models import vit_b_16
+
+    return vit_b_16()
+
+
+def _text(
+    build: Callable[..., nn.Module],
+    layers: int,
+    width: int,
+    vocabulary: int,
+    batch: tuple[int, int],
+    mixed_precision: bool = False,
+    **options: int,
+) -> Workload:
+    classes = 2 if build is language_models.bert else vocabulary
+    model = functools.partial(build, layers, width, vocabulary, batch[1], **options)
+    return Workload(model, batch, classes, mixed_precision, vocabulary)
+
+
+_bert, _gpt2, _llama = language_models.bert, language_models.gpt2, language_models.llama
+CPU_WORKLOADS = {
     "tiny": Workload(lambda: _mlp(20, 50, 5), (64, 20), 5),
     "mlp": Workload(lambda: _mlp(784, 1024, 1024, 10), (256, 784), 10),
     "cnn": Workload(_cnn, (256, 1, 28, 28), 10),
     "resnet": Workload(lambda: _resnet("resnet18", 16, 10), (32, 3, 64, 64), 10),
-    "resnet50": Workload(lambda: _resnet("resnet50", 32, 1000), (128, 3, 224, 224), 1000, True),
+    "bert": _text(_bert, 4, 512, 30522, (16, 64)),
+    "gpt_short": _text(_gpt2, 4, 512, 8192, (8, 128)),
+    "gpt_long": _text(_gpt2, 4, 256, 8192, (4, 1024)),
+    "lora": _text(_llama, 4, 512, 8192, (4, 256), mlp=1376, lora_rank=16),
 }
-CPU_WORKLOADS = ("tiny", "mlp", "cnn", "resnet")
+GPU_WORKLOADS = {
+    "resnet50": Workload(lambda: _resnet("resnet50", 32, 1000), (128, 3, 224, 224), 1000, True),
+    "vit": Workload(_vit, (128, 3, 224, 224), 1000, True),
+    "bert_base": _text(_bert, 12, 768, 50265, (128, 128), True),
+    "gpt2_128": _text(_gpt2, 12, 768, 50257, (256, 128), True, tied=True),
+    "gpt2_1024": _text(_gpt2, 12, 768, 50257, (32, 1024), True, tied=True),
+    "gpt2_large": _text(_gpt2, 36, 1280, 50257, (8, 1024), True, tied=True),
+    "llama_1b": _text(_llama, 16, 2048, 32000, (4, 2048), True, mlp=8192),
+    "llama_1b_lora": _text(_llama, 16, 2048, 32000, (4, 2048), True, mlp=8192, lora_rank=16),
+}
+SCALED = {
+    "small_gpt": _text(_gpt2, 2, 256, 2048, (4, 64), tied=True),
+    "small_gpt_batch": _text(_gpt2, 2, 256, 2048, (40, 64), tied=True),
+    "small_gpt_length": _text(_gpt2, 2, 256, 2048, (4, 640), tied=True),
+    "small_gpt_vocabulary": _text(_gpt2, 2, 256, 20480, (4, 64), tied=True),
+}
+WORKLOADS = {
+    **CPU_WORKLOADS,
+    **GPU_WORKLOADS,
+    **SCALED,
+    "gpt2_small": _text(_gpt2, 12, 768, 50257, (8, 512), tied=True),
+}

@@ -21,7 +21,7 @@ def step(monkeypatch):
 @pytest.mark.parametrize("workload", ["tiny", "cnn", "resnet"])
 def test_every_private_method_takes_the_same_step(workload, step):
     grads = []
-    for name in step.METHODS.keys() - {step.BASELINE}:
+    for name in step.METHODS.keys() - {step.BASELINE, step.FUSED}:
         setup = step.setup_for(workload, "cpu")
         setup = setup._replace(inputs=setup.inputs[:3], labels=setup.labels[:3], noise_multiplier=0)
         step.METHODS[name](setup)()
@@ -41,8 +41,10 @@ def test_peak_memory_is_what_was_held_at_once(step):
 def test_the_report_has_a_row_for_each_method(step, tmp_path, monkeypatch):
     file = tmp_path / "step.json"
     arguments = ["--workloads", "tiny", "--repeats", "1", "--no-memory", "--json", str(file)]
+    arguments += ["--plot", str(tmp_path / "step.png")]
     monkeypatch.setattr(sys, "argv", ["step.py", *arguments])
     step.main()
     rows = json.loads(file.read_text())["rows"]
-    assert [row["method"] for row in rows] == list(step.METHODS)
+    assert [row["method"] for row in rows] == [step.BASELINE, *step.PEERS, step.FASTDP]
     assert rows[-1]["error"] < 1e-5
+    assert (tmp_path / "step.png").read_bytes().startswith(b"\x89PNG")
