@@ -44,6 +44,7 @@ class Answer(NamedTuple):
     @classmethod
     def of(cls, grads: Tensor, row_axes: int) -> "Answer":
         # A sample that holds NaN answers with NaN even when it is off, which shows nothing.
+        grads = grads.abs() if grads.is_complex() else grads
         finite = grads.nan_to_num(0, 0, 0).contiguous()
         nonzero = finite.view(*grads.shape[:row_axes], -1).any(-1)
         rows = [nonzero.movedim(i, 0).reshape(grads.shape[i], -1).any(1) for i in range(row_axes)]

@@ -50,7 +50,8 @@ def _native_name(node: Any) -> str:
 
 def _is_elementwise(node: Any) -> bool:
     name = _native_name(node)
-    return name in _COPIES or is_pointwise(name.lower())
+    # `max` and `min` are element-wise with two operands, and reductions with one.
+    return name in _COPIES or (is_pointwise(name.lower()) and name not in ("Max", "Min"))
 
 
 def _metadata(edge: Edge) -> Any:
@@ -65,7 +66,8 @@ def _shortened(edge: Edge, record: Record) -> tuple[Edge, Record]:
             record = record.transposed()
         elif name in _COPIES:
             here, there = _metadata(edge), _metadata(source)
-            if here.device != there.device or wide(here.dtype) != wide(there.dtype):
+            same = here.device == there.device and wide(here.dtype) == wide(there.dtype)
+            if not same or here.dtype.is_complex or there.dtype.is_complex:
                 break
         else:
             break
@@ -91,6 +93,8 @@ def _segment(head: Any) -> tuple[list[Any], list[Edge]]:
 def _slopes(edge: Edge, nodes: list[Any], ends: list[Edge]) -> tuple[Tensor | None, ...] | None:
     """If the weight depends on each end element by element, the derivative for each."""
     like = _metadata(edge)
+    if any(_metadata(one).dtype.is_complex for one in (edge, *ends)):
+        return None
     if any(list(_metadata(end).shape) != list(like.shape) for end in ends):
         return None
     outputs, inputs = [GradientEdge(*edge)], [GradientEdge(*end) for end in ends]
@@ -131,6 +135,8 @@ class Chains:
     def close(self) -> None:
         for hook in self._hooks:
             hook.remove()
+        # The pass holds this object, and a cycle would keep the graph until the next collection.
+        self._take = lambda parameter, record: None
 
     def is_pulling(self, item: Any) -> bool:
         """Whether a node or a parameter's id is visited by a pull, and not by the pass."""

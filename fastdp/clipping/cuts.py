@@ -44,7 +44,10 @@ def _is_covered(head: Any, covered: set[Any]) -> bool:
 
 def find_cuts(objective: Objective) -> Cuts:
     """The sites must have their layouts. Refuses a path to a parameter that no site guards."""
-    if all(site.direct and site.on_data for site in objective.survey.sites):
+    if objective.samples == 0:
+        return Cuts(set(), set(objective.reached))
+    sites = objective.survey.sites
+    if all(site.direct and site.on_data for site in sites):
         return Cuts(set(), set())
     passing, covered, heads, direct = set(), set[Any](), [], set()
     seen = {objective.root.grad_fn}
@@ -74,10 +77,12 @@ def find_cuts(objective: Objective) -> Cuts:
                 direct.add(id(child.variable))
             elif id(child.variable) in objective.reached:
                 raise objective.stray(child.variable)
+    # If no data was seen at all, what looks like a chain may be computed from the batch.
+    blind = objective.samples > 1 and not any(site.on_data for site in sites)
     chained = set()
     for node in behind(heads):
         if type(node) is LEAF:
             chained.add(id(node.variable))
-        elif is_site_node(node) and node.on_data:
+        elif is_site_node(node) and (node.on_data or (blind and node.first_weight)):
             raise objective.mixed(node.leaves[0])
     return Cuts(passing, chained - direct)

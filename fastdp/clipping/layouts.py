@@ -88,6 +88,6 @@ def regular_layouts(axis: int, rows: int, samples: int) -> list[Regular]:
 
 
 def only_fit(patterns: set[Pattern], shape: tuple[int, ...], samples: int) -> Regular | None:
-    """The layout, if all the patterns that fit agree on it."""
-    fits = {fit for pattern in patterns if (fit := pattern.fit(shape, samples))}
+    """The layout, if all the patterns agree on it."""
+    fits = {pattern.fit(shape, samples) for pattern in patterns}
     return fits.pop() if len(fits) == 1 else None

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fastdp.clipping import layouts
 from fastdp.clipping.answers import Answer, Reading, halves, repeats
+from fastdp.clipping.graph import behind
 from fastdp.clipping.layouts import SILENT, Layout, Pattern, Ragged, Regular
 from fastdp.clipping.objective import Objective, outside_the_model
 from fastdp.clipping.records import Record
@@ -179,24 +180,24 @@ class Prover:
         for site, reading in readings.items():
             if not isinstance(site, CompiledSite):
                 site.layout = _layout(site, reading)
-        self._check_first(objective, readings)
+        self._check_entries(objective, readings)
         self._remember(objective, wanted, readings, anew=leaves is None)
 
-    def _check_first(self, objective: Objective, readings: dict[Any, Reading]) -> None:
-        """Nothing that the probe can see comes before the first site, to undo a reordering."""
+    def _check_entries(self, objective: Objective, readings: dict[Any, Reading]) -> None:
+        """Checks the sites where data enters, which no other site can vouch for."""
         sites: list[Any] = objective.survey.sites
-        first = min(
-            (site for site in sites if site.on_data and site.layout is not SILENT),
-            key=lambda site: site._sequence_nr(),
-            default=None,
-        )
-        if first is None or first not in readings:
-            return
-        reading = readings[first]
-        each_once = reading.owners_seen == first.shape[first.layout.axis] == objective.samples
-        if each_once and not reading.regular:
-            raise objective.mixed(first.leaves[0])
-        if first.key not in self._proven:
+        sites = [site for site in sites if site.on_data and site.layout is not SILENT]
+        for site in sites:
+            if site not in readings or readings[site].regular or getattr(site, "sorted", False):
+                continue
+            # The samples in another order: each loss then has another sample's input.
+            shuffled = (
+                readings[site].owners_seen == site.shape[site.layout.axis] == objective.samples
+            )
+            if shuffled and not any(getattr(one, "on_data", False) for one in behind([site])[1:]):
+                raise objective.mixed(site.leaves[0])
+        first = min(sites, key=lambda site: site._sequence_nr(), default=None)
+        if first is not None and first in readings and first.key not in self._proven:
             objective.check_anchor(first)
 
     def _remember(
@@ -205,9 +206,7 @@ class Prover:
         regrouping = Regrouping(objective.root, objective.samples)
         by_key: dict[Hashable, list[Any]] = {site.key: [] for site in wanted}
         for site, reading in readings.items():
-            by_key.setdefault(site.key, [])
-            if reading.owners_seen or reading.layout is None:
-                by_key[site.key].append(site)
+            by_key.setdefault(site.key, []).append(site)
         # No gradient at all, not even zeros, comes to a site that lies behind another's weight.
         unreached = {site.key for site in wanted if not site.on_data and 0 not in site.shape}
         unreached -= {site.key for site in readings}
@@ -218,12 +217,12 @@ class Prover:
                 memory.discard(key)
             if not sites and key in unreached:
                 self._chained.add(key)
-            elif not sites:
+            elif all(not readings[site].owners_seen and readings[site].layout for site in sites):
                 self._silent.add(key)
-            elif all(not site.on_data and site.layout is None for site in sites):
+            elif all(not site.on_data and site.layout in (None, SILENT) for site in sites):
                 self._chained.add(key)
             else:
-                self._learn(key, [(site, readings[site]) for site in sites], regrouping, anew)
+                self._learn(key, [(site, readings[site]) for site in sites], regrouping)
         for site, reading in readings.items():
             if isinstance(site, CompiledSite):
                 site.slot.shared |= uses[id(site.slot.parameter)] > 1
@@ -236,19 +235,19 @@ class Prover:
             self._blocking = self._blocking - reached | zero
 
     def _learn(
-        self, key: Hashable, found: list[tuple[Any, Reading]], regrouping: Regrouping, anew: bool
+        self, key: Hashable, found: list[tuple[Any, Reading]], regrouping: Regrouping
     ) -> None:
         patterns = set.intersection(
             *(set().union(*map(layouts.patterns_of, reading.regular)) for _, reading in found)
         )
-        earlier = self._patterns.get(key, patterns)
-        # Unless the graph has changed, a site that contradicts itself is never trusted again.
-        self._patterns[key] = patterns & earlier or (patterns if anew else set())
-        site, reading = max(found, key=lambda pair: pair[1].owners_seen)
-        if reading.owners_seen < 2 or len(reading.regular) != 1 or not self._patterns[key]:
+        # A site that has contradicted itself is left with none, and is probed in every step.
+        self._patterns[key] = patterns & self._patterns.get(key, patterns)
+        if not self._patterns[key] or any(len(reading.regular) != 1 for _, reading in found):
             return
-        if isinstance(site, CompiledSite) or not any(
-            regrouping.follows(one, one.shape[reading.regular[0].axis]) for one, _ in found
+        if max(reading.owners_seen for _, reading in found) > 1 and not any(
+            regrouping.follows(site, site.shape[reading.regular[0].axis])
+            for site, reading in found
+            if not isinstance(site, CompiledSite)
         ):
             self._proven.add(key)
 

@@ -70,6 +70,23 @@ def _check_no_selection(node: Any) -> None:
             seen |= children
 
 
+def _check_rows_not_picked(node: Any, rows: int) -> None:
+    """Rows that were picked by the data need not be equally many for each sample."""
+    seen, waiting = set(), [(node, False)]
+    while waiting:
+        node, in_layer = waiting.pop()
+        if in_layer and graph.operation(node) in ("Index", "IndexSelect", "MaskedSelect"):
+            first = getattr(node, "_saved_indices", [None])[0]
+            if _input_shapes(node)[0][0] != rows or getattr(first, "dtype", None) == torch.bool:
+                raise refusal("its terms come from rows that were picked by a mask or an index")
+        for child, i in node.next_functions:
+            if child is not None and child not in seen:
+                seen.add(child)
+                shape = child._input_metadata[i].shape
+                if 0 < len(shape) <= 2 and shape[0] == rows:
+                    waiting.append((child, in_layer or site.is_site_node(child)))
+
+
 def _check_reduction(node: Any, divisors: list[Any], samples: int, loss_reduction: str) -> None:
     operation = graph.operation(node)
     kind = {"Mean": _MEAN, "Sum": _SUM}.get(operation) or getattr(node, "_saved_reduction", None)
@@ -80,6 +97,7 @@ def _check_reduction(node: Any, divisors: list[Any], samples: int, loss_reductio
         raise refusal(
             f"it reduces terms of shape {shapes} that do not split into {samples} samples"
         )
+    _check_rows_not_picked(node, shapes[0][0])
     if kind == _MEAN:
         _check_mean_divisor(node)
     else:

@@ -13,7 +13,6 @@ from fastdp.nn import traced
 from fastdp.nn.inspection import forward_check
 from fastdp.nn.interception import Interceptor
 from fastdp.nn.layers import DPLayer, Embedding
-from fastdp.nn.origins import mark_inputs
 
 # A module answers to one clipper. The hooks on the model keep an attachment alive.
 _attachments: weakref.WeakValueDictionary[int, "Attachment"] = weakref.WeakValueDictionary()
@@ -167,10 +166,12 @@ class Attachment:
         if self.interceptor.needed or any([parameter.requires_grad for parameter in self._loose]):
             self.wake()
         if self._awake:
-            with torch._C.DisableTorchFunction():
-                mark_inputs((args, kwargs), self.interceptor.sites.channel)
+            self.interceptor.note_inputs([*args, *kwargs.values()])
             if not self.interceptor.is_active:
                 self.interceptor.__enter__()
+                self._outermost = model
+            elif self._outermost is not None:
+                # It was left active by a call that KeyboardInterrupt ended without hooks.
                 self._outermost = model
 
     def _before(self, module: nn.Module, args: Any, kwargs: Any) -> None:
@@ -179,7 +180,7 @@ class Attachment:
             return
         # What a checkpoint runs again in backward has had its marks since the forward.
         if torch._C._current_graph_task_id() == -1:
-            mark_inputs((args, kwargs), self.interceptor.sites.channel)
+            self.interceptor.note_inputs([*args, *kwargs.values()])
         self.interceptor.__enter__()
         self._outermost = module
 

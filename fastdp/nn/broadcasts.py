@@ -22,9 +22,10 @@ _ALSO_POINTWISE |= {"copy", "true_divide", "__rsub__", "__rpow__", "__ipow__", "
 
 def _widened(sites: Sites, value: Any, shape: Sequence[int], on_data: bool) -> Any:
     """Where a weight meets data it gets a site even if it already has the shape."""
-    if not sites.is_weight(value) or not shape or (value.shape == shape and not on_data):
+    if not sites.is_weight(value) or (value.shape == shape and not on_data):
         return value
-    return sites.expand(value, shape, on_data)
+    # A scalar is the result for a batch of one, with its axis squeezed away.
+    return sites.expand(value, shape, on_data) if shape else sites.expand(value, (1,), on_data)[0]
 
 
 def broadcasts_all(name: str) -> bool:
@@ -41,8 +42,6 @@ def pointwise(sites: Sites, func: Function, *args: Any, **kwargs: Any) -> Any:
     target = args[0] if name.endswith("_") and not name.startswith("__r") else None
 
     def operand(value: Any) -> Any:
-        if isinstance(value, list | tuple):
-            return [operand(item) for item in value]
         if value is target:
             return value
         if sites.is_weight(value) and not value.dim() and floats:
@@ -55,7 +54,8 @@ def pointwise(sites: Sites, func: Function, *args: Any, **kwargs: Any) -> Any:
         mask = args[1] if len(args) > 1 else kwargs["mask"]
         filled = torch.where(mask, operand(fill), operand(args[0]))
         return filled if target is None else target.copy_(filled)
-    return func(*map(operand, args), **{key: operand(value) for key, value in kwargs.items()})
+    operands = [list(map(operand, a)) if isinstance(a, list | tuple) else operand(a) for a in args]
+    return func(*operands, **{key: operand(value) for key, value in kwargs.items()})
 
 
 def expand(sites: Sites, func: Function, weight: Tensor, *args: Any, **kwargs: Any) -> Any:

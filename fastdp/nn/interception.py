@@ -15,7 +15,15 @@ from fastdp.clipping.outputs import ModelOutput, tensors_in
 from fastdp.clipping.site import sites_are_made
 from fastdp.errors import FastDPError
 from fastdp.nn import broadcasts, layer_functions, recurrent, slow_rule
-from fastdp.nn.origins import DATA, WEIGHT, is_marked_weight, mark_data, mark_weight, origin
+from fastdp.nn.origins import (
+    DATA,
+    WEIGHT,
+    is_marked_weight,
+    mark_data,
+    mark_inputs,
+    mark_weight,
+    origin,
+)
 from fastdp.nn.sites import Sites, is_checkpointed, outside_checkpoints
 
 Function = Callable[..., Any]
@@ -54,6 +62,25 @@ def _sources(name: str, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
     return tensors_in(*args, *kwargs.values()) if kwargs else tensors_in(*args)
 
 
+def _takes_batch_statistics(func: Function, args: Any, kwargs: dict[str, Any]) -> bool:
+    if func is not torch.batch_norm and func is not torch.nn.functional.batch_norm:
+        return False
+    return bool(args[5] if len(args) > 5 else kwargs.get("training"))
+
+
+def _takes_in_raw_data(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
+    if name in ("tensor", "as_tensor", "asarray"):
+        return bool(args) and not isinstance(args[0], int | float | Tensor)
+    # No mode sees `from_numpy` or `torch.LongTensor`, but the first leaves a borrowed storage.
+    borrowed = [
+        mark_data(tensor)
+        for tensor in _sources(name, args, kwargs)
+        if type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.requires_grad
+        if not tensor.untyped_storage().resizable()
+    ]
+    return bool(borrowed)
+
+
 @functools.cache
 def _opened(func: Function) -> Function | None:
     """A copy of one of torch's Python functions that runs its body, without handing over again."""
@@ -85,6 +112,8 @@ class Interceptor(TorchFunctionMode):
         self.sites = Sites(channel)
         # Whether it has seen a weight at all, and whether under a checkpoint.
         self.needed = self.needed_in_backward = False
+        # Whether the model was given arrays, lists or text, to make tensors of.
+        self.raw_inputs = False
 
     @property
     def is_active(self) -> bool:
@@ -98,6 +127,14 @@ class Interceptor(TorchFunctionMode):
         if torch.compiler.is_compiling() or func in _QUERIES:
             return func(*args, **(kwargs or {}))
         return self.run(func, args, kwargs or {})
+
+    def is_data(self, tensor: Tensor) -> bool:
+        raw = self.raw_inputs and _takes_in_raw_data("", [tensor], {})
+        return raw or self.sites.is_data(tensor)
+
+    def note_inputs(self, inputs: Any) -> None:
+        with torch._C.DisableTorchFunction():
+            self.raw_inputs = mark_inputs(inputs, self.sites.channel)
 
     def run_in_loss(self, func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
         """For a call on the model's outputs, which seldom involves a weight."""
@@ -115,7 +152,9 @@ class Interceptor(TorchFunctionMode):
             args = (args[0], int(args[1]))
         origins = [origin(tensor, channel) for tensor in _sources(name, args, kwargs)]
         on_data = DATA in origins
-        if on_data and func is torch.nn.functional.batch_norm and kwargs.get("training"):
+        if self.raw_inputs and not on_data:
+            on_data = _takes_in_raw_data(name, args, kwargs)
+        if on_data and _takes_batch_statistics(func, args, kwargs):
             raise FastDPError(
                 "BatchNorm (training=True) normalises with the statistics of the batch, which "
                 "mixes samples. Use GroupNorm, or running statistics that stay as they are."
@@ -151,6 +190,14 @@ class Interceptor(TorchFunctionMode):
         self, func: Function, name: str, on_data: bool, args: Any, kwargs: dict[str, Any]
     ) -> Any:
         sites, result = self.sites, NotImplemented
+        if func is Tensor.register_hook and args[0].grad_fn is not None:
+            raise FastDPError(
+                "A hook was put on a tensor that is computed from parameters alone. It would never "
+                "see a gradient, since fastdp computes none for weights. Remove the hook."
+            )
+        if any(tensor.is_complex() for tensor in tensors_in(*args, *kwargs.values())):
+            # Records are real, but the slow rule and a chain can carry anything.
+            return slow_rule.run(sites, func, args, kwargs) if on_data else func(*args, **kwargs)
         rule = layer_functions.PYTHON_FUNCTIONS.get(func) or layer_functions.FUNCTIONS.get(name)
         if rule is not None:
             if _fits(rule, sites, *args, **kwargs):

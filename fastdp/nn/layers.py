@@ -54,7 +54,7 @@ class DPLayer(nn.Module):
         if not watched:
             return self._run_site(port, input, weight, bias, True)
         with torch._C.DisableTorchFunction():
-            on_data = port.interceptor.sites.is_data(input)
+            on_data = port.interceptor.is_data(input)
             port.interceptor.needed |= not on_data
             output = self._run_site(port, input, weight, bias, on_data)
             return port.interceptor.sites.marked(output, on_data)

@@ -1,12 +1,13 @@
 """Tells sample data from weights and constants while a model runs.
 
-An origin only decides where sites are made and what counts as mixing. The probe finds every layout,
-so a wrong origin costs speed or a refusal, and never exactness.
+An origin decides where sites are made, and the probe finds every layout. So a wrong origin never
+makes a gradient inexact. But data that is taken for a constant may be mixed without a refusal.
 """
 
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from fastdp.clipping.graph import is_compiled
@@ -62,40 +63,53 @@ def origin(tensor: Tensor, channel: int) -> str:
     if not tensor.requires_grad:
         return CONSTANT
     if tensor.grad_fn is None:
-        return WEIGHT if is_guarded(tensor, channel) else DATA
+        if is_guarded(tensor, channel):
+            return WEIGHT
+        # A view that was taken under no_grad claims to require a gradient, and carries none.
+        return CONSTANT if base is not None and base.requires_grad else DATA
     return WEIGHT if mark == channel or _derives_from_parameters(tensor.grad_fn, channel) else DATA
 
 
-def _tensors_within(value: Any, depth: int = 6) -> list[Tensor]:
-    """A batch may be an object of any class."""
-    if isinstance(value, Tensor):
+def _items(value: Any, depth: int = 6) -> list[Any]:
+    """The tensors in a batch, which may be an object of any class, and any other data in it."""
+    if isinstance(value, Tensor) or hasattr(value, "__array_interface__"):
         return [value]
-    if not depth or isinstance(value, nn.Module | type | str) or callable(value):
+    if not depth or callable(value):
         return []
     if isinstance(value, Mapping):
         value = list(value.values())
     elif not isinstance(value, list | tuple):
         slots = getattr(type(value), "__slots__", ())
         value = [*getattr(value, "__dict__", {}).values(), *(getattr(value, s, 0) for s in slots)]
-    return [tensor for item in value for tensor in _tensors_within(item, depth - 1)]
+    elif value and all(isinstance(item, int | float | str | bytes) for item in value):
+        return [value]
+    return [item for part in value for item in _items(part, depth - 1)]
 
 
 def _is_broadcast(tensor: Tensor, others: list[Tensor]) -> bool:
-    """Whether it is shaped like position ids for all samples: `[1, ...]`, or integers `[T]`."""
+    """Whether it is for all samples: `[1, ...]` beside a larger batch, or positions `[T]`."""
     if tensor.dim() == 0:
         return True
-    size, leading = tensor.shape[0], {other.shape[0] for other in others}
-    if size == 1:
-        return bool(leading - {1})
-    positions = tensor.dim() == 1 and not tensor.is_floating_point()
-    return positions and size not in leading and any(size in other.shape for other in others)
+    if len(tensor) == 1:
+        return any(len(other) != 1 for other in others)
+    if tensor.dim() > 1 or tensor.is_floating_point() or tensor.dtype == torch.bool:
+        return False
+    return any(len(tensor) in other.shape[1:] for other in others) and bool(
+        (tensor.diff() == 1).all()
+    )
 
 
-def mark_inputs(inputs: Any, channel: int) -> None:
-    tensors = [tensor for tensor in _tensors_within(inputs) if not tensor.is_nested]
+def mark_inputs(inputs: list[Any], channel: int) -> bool:
+    """Returns whether there is data among them that is not yet a tensor."""
+    items = [item for value in inputs for item in _items(value)]
+    tensors = [item for item in items if isinstance(item, Tensor) and not item.is_nested]
     for tensor in tensors:
-        others = [other for other in tensors if other is not tensor and other.dim()]
-        if tensor.requires_grad and origin(tensor, channel) == WEIGHT:
+        if isinstance(tensor, nn.Parameter) or origin(tensor, channel) == WEIGHT:
             continue
-        if not isinstance(tensor, nn.Parameter) and not _is_broadcast(tensor, others):
+        if _is_broadcast(
+            tensor, [other for other in tensors if other is not tensor and other.dim()]
+        ):
+            tensor.__dict__.pop(_MARK, None)
+        else:
             mark_data(tensor)
+    return not tensors or len(tensors) < len(items)

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastdp.clipping.site import is_site_node
 from fastdp.nn.sites import Sites
 
 State = tuple[Tensor, ...]
@@ -37,7 +38,11 @@ _CELLS: dict[str, Cell] = {
 
 
 def _linear(sites: Sites, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return sites.linear(sites.marked(x, True), weight, bias)
+    output = sites.linear(sites.marked(x, True), weight, bias)
+    if is_site_node(output.grad_fn):
+        # A packed batch is sorted by length, which the probe must not take for mixing.
+        output.grad_fn.sorted = True  # type: ignore[union-attr]
+    return output
 
 
 def _initial(sites: Sites, hx: Tensor | Sequence[Tensor]) -> State:

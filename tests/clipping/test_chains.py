@@ -63,6 +63,7 @@ GATES = {
     "hard concrete": (lambda s: (1.2 * s.sigmoid() - 0.1).clamp(0, 1), "stream"),
     "straight through": (StraightThrough.apply, "stream"),
     "softmax": (lambda s: s.softmax(-1), "slow"),
+    "divided by the largest": (lambda s: s / s.abs().max(), "slow"),
     "flipped": (lambda s: s.flip(0), "slow"),
     "clamped gradient": (Clamped.apply, "slow"),
 }
@@ -136,9 +137,9 @@ def test_a_layer_that_is_masked_after_some_plain_steps():
     assert_sums(model, loop(model, [x]), 0.1)
 
 
-def through_masks(m, x):
+def through_masks(m, x, gate=torch.sigmoid):
     weights = {
-        f"{i}.weight": m.net[i].weight * s.sigmoid() for i, s in zip((0, 2), m.scores, strict=True)
+        f"{i}.weight": m.net[i].weight * gate(s) for i, s in zip((0, 2), m.scores, strict=True)
     }
     return torch.func.functional_call(m.net, weights, x)
 
@@ -162,6 +163,27 @@ def test_masks_that_are_held_outside_the_model(kind, schedule):
             held.grad, score.grad = score.grad, None
         assert_sums(whole, loop(whole, [x]), 0.05)
     assert routes_of(clipper) == {f"extra_parameters[{i}]": "stream" for i in (0, 1)}
+
+
+def test_a_reduction_in_a_mask_that_no_interception_sees():
+    net = mlp(3, 5, 2).requires_grad_(False)
+    scores = nn.ParameterList(torch.randn_like(net[i].weight) for i in (0, 2))
+    model = Lambda(None, net=net, scores=scores)
+    assert_matches_at_sizes(
+        model,
+        sequences,
+        losses_fn=lambda m, x: through_masks(m, x, lambda s: s - s.min()).sin().sum((1, 2)),
+    )
+
+
+def test_spectral_norm_in_training():
+    layer, (x,) = (
+        parametrizations.spectral_norm(nn.Linear(3, 4), n_power_iterations=50),
+        sequences(4, 2),
+    )
+    truth = loop(layer, [x])
+    fastdp.Clipper(layer, 1.0).backward(wavy_losses(layer, x))
+    assert_sums(layer, truth, 1.0)
 
 
 def test_a_mask_that_the_clipper_was_not_given_is_refused():

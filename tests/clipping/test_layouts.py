@@ -80,9 +80,7 @@ def test_position_ids_without_a_batch_axis(leading, given):
     def losses(model, x):
         return wavy_losses(model, x, *[positions(x)] * given)
 
-    # As an input, ids [T] with T == B could as well be one token of each sample.
-    sizes = [(3, 5), (6, 2)] + [(4, 4)] * (not given or len(leading))
-    clipper = assert_matches_at_sizes(model, sequences, sizes[::-1], losses)
+    clipper = assert_matches_at_sizes(model, sequences, losses_fn=losses)
     assert routes_of(clipper) == {"table.weight": "ghost"}
 
 
@@ -127,7 +125,9 @@ def test_users_with_equally_many_records_at_first(add_up, schedule):
     clipper = fastdp.Clipper(model, 1.0, schedule=schedule)
 
     def losses(model, ids, counts):
-        return add_up(wavy_losses(model, ids[torch.arange(4) < counts[:, None]]), counts)
+        records = ids[torch.arange(4) < counts[:, None]]
+        tokens = model(torch.stack([records, 6 - records], 1)).view(-1, 3).sin().sum(1)
+        return add_up(tokens.view(-1, 2).sum(1), counts)
 
     for counts in ([2, 2, 2], [2, 2, 2], [1, 4, 1], [3, 1, 2], [1, 1, 1], [1, 3, 4]):
         inputs = [torch.randint(7, (3, 4)), torch.tensor(counts)]
@@ -185,3 +185,41 @@ def test_a_scalar_loss_over_rows_that_are_not_batch_first_is_refused(length):
         fastdp.Clipper(one, 1.0)
         with pytest.raises(FastDPError, match="batch-first"):
             one(*sequences(4, length)).sin().mean().backward()
+
+
+def assert_exact_in_turn(model, steps):
+    """Each step is a losses function and an input."""
+    clipper = fastdp.Clipper(model.double(), 1.0)
+    for losses, x in steps:
+        model.zero_grad()
+        clipper.backward(losses(model, x.double()))
+        assert_sums(model, loop(model, [x], losses), 1.0, 1e-11)
+
+
+def test_layouts_that_alternate():
+    def time_major(model, x):
+        return model(x.transpose(0, 1)).sin().sum((0, 2))
+
+    assert_exact_in_turn(body(), [(f, *sequences(4, 4)) for f in [wavy_losses, time_major] * 2])
+
+
+def test_views_and_lengths_that_both_change():
+    def losses(model, x):
+        rows = model(x.transpose(0, 1).flatten(0, 2))
+        return rows.view(x.shape[1], len(x), -1).sin().sum((0, 2))
+
+    assert_exact_in_turn(body(), [(losses, torch.randn(4, *size, 3)) for size in [(1, 4), (2, 3)]])
+
+
+def test_a_silent_call_does_not_borrow_another_calls_layout():
+    def gated(gate):
+        return lambda m, x: (m(x) + gate * m(x.transpose(0, 1)).transpose(0, 1).sin()).sum((1, 2))
+
+    assert_exact_in_turn(body(), [(gated(gate), *sequences(4, 4)) for gate in (0, 0, 1)])
+
+
+def test_a_scalar_loss_over_picked_rows_is_refused():
+    model = Lambda(lambda m, x, picked: m.head(m.body(x)[picked]), body=body(), head=mlp(3, 2))
+    fastdp.Clipper(model, 1.0)
+    with pytest.raises(FastDPError, match="picked"):
+        model(*sequences(3, 4), torch.arange(4).expand(3, 4) < 2).sin().mean().backward()

@@ -31,6 +31,7 @@ def one_pair_mixed(h):
 
 NOT_ITS_OWN = {
     "reordered": lambda m, x: m.layer(x.flip(0)).flip(0),
+    "a second tower, rolled": lambda m, x: m.layer(x) * m.layer(x.sin()).roll(1, 0),
     "batch mean": lambda m, x: m.layer(x) - m.layer(x).mean(0),
     "batch mean as a table": lambda m, x: x + m.layer(x.mean(0, keepdim=True)),
     "batch mean as a weight": lambda m, x: x @ (m.layer.weight * x.mean((0, 1))),
@@ -62,6 +63,21 @@ def test_functional_batch_norm_is_refused_even_ahead_of_the_first_layer():
 def contrastive(model, x):
     z = model(x)
     return F.cross_entropy(z @ z.T, torch.arange(len(x)), reduction="none")
+
+
+@pytest.mark.parametrize(
+    ("give", "take"),
+    [
+        (torch.Tensor.numpy, torch.from_numpy),
+        (torch.Tensor.tolist, torch.tensor),
+        (lambda x: lambda: x, lambda source: source()),
+    ],
+    ids=["array", "list", "closure"],
+)
+def test_mixing_is_refused_however_the_batch_arrives(give, take):
+    model = Lambda(lambda m, x: contrastive(m.layer, take(x)), layer=mlp(3, 4))
+    clipper = fastdp.Clipper(model, 1.0)
+    assert_refused(model, clipper, model(give(torch.randn(5, 3))), "mixes samples")
 
 
 def test_a_loss_that_turns_contrastive_later_is_probed_again():

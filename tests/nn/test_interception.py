@@ -1,5 +1,8 @@
 """Weights that are used through functions, loose parameters, and torch's other modules."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -68,6 +71,11 @@ def heads(h):
     return h[:, None].expand(-1, 2, -1, -1)
 
 
+@torch.no_grad()
+def largest(weight):
+    return weight.flatten().abs().max()
+
+
 def ids(h):
     return (h[..., 0].detach().abs() * 7).long() % 6
 
@@ -92,6 +100,8 @@ FAST = {
     "tied lookup": lambda m, h: (F.embedding(ids(h), m.table, padding_idx=1) + h) @ m.table.T,
     "indexed table": lambda m, h: h * m.table[ids(h) - 3],
     "index_select": lambda m, h: h[:, 0] * m.table.index_select(0, ids(h)[:, 0]),
+    "scale from a view without gradient": lambda m, h: h * m.v * largest(m.w),
+    "squeezed": lambda m, h: (m.s * h[:, 0, :1].squeeze()).view(-1, 1),
     "layer scale": lambda m, h: h + m.v * h.tanh(),
     "scalar": lambda m, h: (h * m.s.exp() - m.s) / (2 + m.s.sin()),
     "reflected operators": lambda m, h: (1 - m.v) * h + 2 ** (m.v * h.tanh()) + 1 / (3 + m.v.sin()),
@@ -124,6 +134,10 @@ FAST = {
     "a weight that lends its dtype": lambda m, h: h.to(m.w).type_as(m.v) + m.v.new_ones(D),
 }
 SLOW = {
+    "complex filter": lambda m, h: torch.fft.irfft(
+        torch.fft.rfft(h) * torch.view_as_complex(m.table[:3, :2].contiguous())
+    ),
+    "complex matmul": lambda m, h: (torch.fft.fft(h) @ torch.polar(m.w.exp(), m.heads[0])).imag,
     "bilinear": lambda m, h: F.bilinear(h, h.sin(), m.heads, m.v[:2]),
     "per-head einsum": lambda m, h: torch.einsum("bhtd,hde->bhte", heads(h), m.heads),
     "per-head bmm": lambda m, h: (
@@ -404,3 +418,44 @@ def test_functional_lookups_that_couple_samples_are_refused(option):
     with pytest.raises(FastDPError, match=next(iter(option))):
         model(*sequences(4, 3))
     assert torch.equal(model.table, before)
+
+
+def test_an_empty_batch_passes_where_a_weight_is_repeated():
+    def forward(m, h):
+        return m.v.repeat(*h.shape[:2], 1).add_(h)
+
+    model = with_parameters(forward)
+    fastdp.Clipper(model, 1.0).backward(wavy_losses(model, *sequences(0, 3)))
+    assert not model.v.grad.any()
+
+
+def test_a_hook_on_a_derived_weight_is_refused():
+    def forward(m, h):
+        (scale := m.v.exp()).register_hook(lambda grad: grad * 2)
+        return h * scale
+
+    model = with_parameters(forward)
+    fastdp.Clipper(model, 1.0)
+    with pytest.raises(FastDPError, match="hook"):
+        model(*sequences(4, 3))
+
+
+def test_a_checkpoint_frees_its_activations_without_the_garbage_collector():
+    seen = []
+
+    def segment(m, h):
+        seen.append(weakref.ref((inner := h.tanh()).untyped_storage()))
+        return (m.v * inner).sin()
+
+    model = with_parameters(lambda m, h: checkpoint(segment, m, h, use_reentrant=False))
+    clipper = fastdp.Clipper(model, 1.0, schedule="two_pass")
+    gc.disable()
+    try:
+        losses = wavy_losses(model, *sequences(4, 3))
+        assert seen[0]() is None
+        clipper.backward(losses)
+        losses = weakref.ref(losses)
+        assert losses() is None
+        assert not any(storage() for storage in seen)
+    finally:
+        gc.enable()

@@ -82,6 +82,9 @@ def conv_ghost_norms(x: Tensor, g: Tensor, geometry: ConvGeometry) -> Tensor:
 def _weight_gradient(x: Tensor, g: Tensor, geometry: ConvGeometry) -> Tensor:
     weight = x.new_empty(()).expand(geometry.weight_shape(x.shape[1], g.shape[1]))
     _, stride, padding, dilation, groups = geometry
+    if x.dtype == torch.float64:
+        # Torch's float64 kernel fails on a map of one pixel whose strides say channels-last.
+        x, g = (t.contiguous().view(-1).view(t.shape) for t in (x, g))
     return torch.ops.aten.convolution_backward(
         g, x, weight, None, stride, padding, dilation, False, [0], groups, [False, True, False]
     )[1].contiguous()
