@@ -33,6 +33,8 @@ class OnIds(nn.Module):
             options["position_ids"] = torch.arange(ids.shape[1], device=ids.device).repeat(
                 len(ids), 1
             )
+            if hasattr(self.model.config, "type_vocab_size"):
+                options["token_type_ids"] = torch.zeros_like(ids)
         if hidden_only:
             return self.model.get_decoder()(input_ids=ids, **options).last_hidden_state
         return self.model(input_ids=ids, **options).logits

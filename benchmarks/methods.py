@@ -105,7 +105,7 @@ def _residual_out_of_place(block: Any, x: Tensor) -> Tensor:
 
 
 def _as_linear(layer: Any) -> nn.Linear:
-    linear = nn.Linear(*layer.weight.shape, device=layer.weight.device)
+    linear = nn.Linear(layer.weight.shape[0], layer.weight.shape[1], device=layer.weight.device)
     linear.weight, linear.bias = nn.Parameter(layer.weight.detach().T.contiguous()), layer.bias
     return linear
 

@@ -40,6 +40,7 @@ class Answer(NamedTuple):
 
     rows: list[Tensor]  # For each axis that may hold the samples, which indices have a gradient.
     excerpt: Tensor
+    finite: bool
 
     @classmethod
     def of(cls, grads: Tensor, row_axes: int) -> "Answer":
@@ -49,11 +50,12 @@ class Answer(NamedTuple):
         nonzero = finite.view(*grads.shape[:row_axes], -1).any(-1)
         rows = [nonzero.movedim(i, 0).reshape(grads.shape[i], -1).any(1) for i in range(row_axes)]
         excerpt = finite.view(-1)[:: _excerpt_step(grads.shape)]
-        return cls([row.cpu() for row in rows], excerpt.to("cpu", torch.float64, copy=True))
+        excerpt = excerpt.to("cpu", torch.float64, copy=True)
+        return cls([row.cpu() for row in rows], excerpt, bool(grads.sum().isfinite()))
 
     @property
     def is_silent(self) -> bool:
-        return not self.rows[0].any()
+        return self.finite and not self.rows[0].any()
 
 
 def _codes(answered: Tensor) -> Tensor:
@@ -67,6 +69,7 @@ class Reading(NamedTuple):
     regular: list[Regular]
     ragged: Ragged | None
     owners_seen: int
+    finite: bool
 
     @classmethod
     def of(cls, answers: Sequence[Answer], masks: Tensor) -> "Reading":
@@ -84,7 +87,7 @@ class Reading(NamedTuple):
             owners_seen = max(owners_seen, len(owners[owners >= 0].unique()))
             if ragged is None and (owners != -2).all():
                 ragged = Ragged(axis, samples, owners)
-        return cls(regular, ragged, owners_seen)
+        return cls(regular, ragged, owners_seen, all(answer.finite for answer in answers))
 
     @property
     def layout(self) -> Layout | None:

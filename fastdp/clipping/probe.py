@@ -205,7 +205,7 @@ class Prover:
     ) -> None:
         regrouping = Regrouping(objective.root, objective.samples)
         by_key: dict[Hashable, list[Any]] = {site.key: [] for site in wanted}
-        for site, reading in readings.items():
+        for site in readings:
             by_key.setdefault(site.key, []).append(site)
         # No gradient at all, not even zeros, comes to a site that lies behind another's weight.
         unreached = {site.key for site in wanted if not site.on_data and 0 not in site.shape}
@@ -254,7 +254,7 @@ class Prover:
 
 def _read(objective: Objective, site: Any, found: list[Answer | None], masks: Tensor) -> Reading:
     some = next(answer for answer in found if answer is not None)
-    nothing = Answer([rows & False for rows in some.rows], some.excerpt * 0)
+    nothing = Answer([rows & False for rows in some.rows], some.excerpt * 0, True)
     answers = [answer or nothing for answer in found]
     reading = Reading.of(answers, masks)
     if not site.on_data:
@@ -279,6 +279,7 @@ def _read(objective: Objective, site: Any, found: list[Answer | None], masks: Te
 
 def _layout(site: SiteNode, reading: Reading) -> Layout | None:
     if not reading.owners_seen and isinstance(reading.ragged, Ragged):
-        return SILENT
+        # Rows of NaN answer no probe, yet their samples' norms should show them.
+        return reading.regular[0] if not reading.finite and len(reading.regular) == 1 else SILENT
     # Without sample data behind them, rows with one owner each are a coincidence of this batch.
     return reading.layout if site.on_data or reading.regular else None

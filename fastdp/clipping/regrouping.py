@@ -70,7 +70,7 @@ class Regrouping:
     def _onward(
         self, user: Any, position: int, before: list[int], rows: int, folded: bool
     ) -> int | None:
-        """The size of the axis after `user`: zero if it ends harmlessly, None if it is regrouped."""
+        """The size of the axis after `user`: 0 if it ends harmlessly, None if it is regrouped."""
         name, after = operation(user), [list(item.shape) for item in user._input_metadata]
         scatters = name in SCATTERS and (position > 0 or name == "SegmentReduce")
         permutes = name in GATHERS and after[0] == before

@@ -163,3 +163,11 @@ def test_a_trainable_tensor_as_long_as_the_batch_is_not_taken_for_an_input():
     clipper = fastdp.Clipper(model, 1.0)
     assert_refused(model, clipper, wavy_losses(model, scale * torch.randn(4, 4)), "not a parameter")
     assert scale.grad is None
+
+
+def test_a_first_batch_of_nothing_but_nan_shows_in_the_norms():
+    model = mlp(3, 4, 2)
+    clipper = fastdp.Clipper(model, 1.0)
+    clipper.backward(wavy_losses(model, torch.full((4, 3), torch.nan)))
+    assert clipper.norms.isnan().all()
+    assert not any(parameter.grad.any() for parameter in model.parameters())
