@@ -8,9 +8,9 @@ NATIVE := $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -
 BUILD_INPUTS := pyproject.toml setup.py $(filter csrc/%,$(NATIVE)) $(wildcard csrc/*.py) \
 	fastdp/kernels/native/_C.pyi
 # One thread for each test process, since there is one process for each core.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --dist worksteal
 
-.PHONY: demo test lint format bench compile-check test-oldest gpu-report
+.PHONY: demo test lint format bench compile-check compile-check-oldest test-oldest gpu-report
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
@@ -35,11 +35,15 @@ bench: $(VENV)/.dev
 compile-check: $(VENV)/.dev
 	$(BIN)/python -m fastdp check --compile $(ARCHITECTURES)
 
-# The oldest supported torch and Triton, on the extension that was built in place.
-test-oldest: $(OLDEST)/.ready $(VENV)/.dev
-	OMP_NUM_THREADS=1 $(OLDEST)/bin/python -m pytest -q \
-		tests/kernels/triton tests/clipping tests/nn tests/privacy tests/test_clipper.py
+# These two use the oldest supported torch and Triton.
+compile-check-oldest: $(OLDEST)/.ready
 	$(OLDEST)/bin/python -m fastdp check --compile $(ARCHITECTURES)
+
+# On the extension that was built in place. The accountant does not use torch.
+test-oldest: $(OLDEST)/.ready $(VENV)/.dev
+	OMP_NUM_THREADS=1 $(OLDEST)/bin/python -m pytest -q --cases-each 12 \
+		tests/kernels/triton tests/clipping tests/nn tests/privacy tests/test_clipper.py \
+		tests/test_steps.py --ignore tests/privacy/test_accountant.py
 
 # Installs nothing, so that it works offline with the packages at hand.
 gpu-report:

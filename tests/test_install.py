@@ -13,8 +13,8 @@ ROOT = Path(__file__).parents[1]
 
 
 def run(*command, cwd, **variables):
-    # The CUDA build has its own tests, and takes most of the time.
-    environment = {**os.environ, "FASTDP_CUDA": "0", **variables}
+    # The other tests run on optimised kernels, and the CUDA build has tests of its own.
+    environment = {**os.environ, "FASTDP_CUDA": "0", "CXXFLAGS": "-O0", **variables}
     done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
