@@ -66,8 +66,10 @@ std::vector<Kept> kept(const Addresses& grads, int dtype, const Sizes& sizes,
 
 void linear_ghost_norms(Target target, PyRows a, PyRows g, Address norms) {
   const Triple& shape = std::get<2>(a);
-  if (shape[1] > kMaxGhostRows) throw std::invalid_argument("too many rows for the ghost kernel");
   const GhostJob job{rows(a), rows(g), shape[0], shape[1], floats(norms)};
+  const auto plain = [](const Rows& x) { return x.data.dtype == DType::kFloat32 && x.stride == 1; };
+  if (job.T > kMaxGhostRows && !(std::get<0>(target) < 0 && plain(job.a) && plain(job.g)))
+    throw std::invalid_argument("too many rows for the ghost kernel");
   FASTDP_RUN(linear_ghost_norms, job, target);
 }
 

@@ -23,6 +23,15 @@ FASTDP_INLINE float gram_roundings(int64_t width) {
 // Where entry (t, s), s <= t, lies in a Gram's packed lower triangle.
 FASTDP_INLINE int triangle_index(int t, int s) { return t * (t + 1) / 2 + s; }
 
+// Raises <AA', GG'> by what rounding may have taken from it. `magnitude` is S.
+FASTDP_INLINE float with_ghost_margin(double total, double magnitude, int64_t T, int64_t d,
+                                      int64_t p) {
+  const float squares = at_least_zero(float(total)), s_squared = float(magnitude * magnitude);
+  const float cancelled = at_least_zero(s_squared - kCancellation * T * squares);
+  const float gram_error = (gram_roundings(d) + gram_roundings(p)) * kRoundoff;
+  return squares + kBaseRoundings * kRoundoff * s_squared + gram_error * cancelled;
+}
+
 // <AA', GG'> with the ghost margin, from the packed Grams.
 FASTDP_INLINE float ghost_norm(const double* a, const double* g, int T, int64_t d, int64_t p) {
   double total = 0, magnitude = 0;
@@ -32,10 +41,7 @@ FASTDP_INLINE float ghost_norm(const double* a, const double* g, int T, int64_t 
     total += a[row + t] * g[row + t];
     magnitude += double(row_norm(float(a[row + t]), d)) * row_norm(float(g[row + t]), p);
   }
-  const float squares = at_least_zero(float(total)), s_squared = float(magnitude * magnitude);
-  const float cancelled = at_least_zero(s_squared - kCancellation * T * squares);
-  const float gram_error = (gram_roundings(d) + gram_roundings(p)) * kRoundoff;
-  return squares + kBaseRoundings * kRoundoff * s_squared + gram_error * cancelled;
+  return with_ghost_margin(total, magnitude, T, d, p);
 }
 
 // Sample i's norm and min(1, C / norm); the factor is zero unless the square is finite and >= 0.

@@ -4,6 +4,7 @@
 #include "common/numerics.h"
 #include "cpu/convert.h"
 #include "cpu/threads.h"
+#include "cpu/tiled_ghost.h"
 
 namespace fastdp::cpu {
 namespace {
@@ -35,6 +36,7 @@ inline void gram(const Rows& rows, int64_t first, int T, float* buffer, double* 
 }
 
 void linear_ghost_norms(const GhostJob& job, int threads) {
+  if (job.T > kMaxGhostRows) return tiled_ghost_norms(job, threads);
   const int64_t d = job.a.width, p = job.g.width;
   const int64_t work = job.B * job.T * (d + p) * ceil_div(job.T, 4);
   parallel_for(job.B, work, threads, [&](int64_t begin, int64_t end) {

@@ -40,7 +40,7 @@ struct PanelProduct {
 };
 
 // A register tile of kOutputs by kVectors, from output `o`. Returns the squares of what it stores.
-template <int kOutputs, int kVectors>
+template <int kOutputs, int kVectors, int kStride = kPanelStride>
 FASTDP_INLINE Vec multiply_tile(const PanelProduct product, int64_t o) {
   Vec sums[kOutputs][kVectors] = {};
   const float *a = product.panel, *g = product.g + o * product.g_output_stride;
@@ -52,7 +52,7 @@ FASTDP_INLINE Vec multiply_tile(const PanelProduct product, int64_t o) {
       FASTDP_UNROLL
       for (int v = 0; v < kVectors; ++v) sums[m][v] += scale * load(a + v * kLanes);
     }
-    a += kPanelStride;
+    a += kStride;
     g += product.g_row_stride;
   } while (--rows);
   Vec squares = {};

@@ -32,6 +32,18 @@ FASTDP_INLINE IntVec lane_numbers() {
   return numbers;
 }
 
+// Lane i is lane `index[i]` of `first` and `second` laid end to end.
+FASTDP_INLINE Vec pick(Vec first, Vec second, IntVec index) {
+#ifdef __clang__
+  Vec picked;
+  for (int i = 0; i < kLanes; ++i)
+    picked[i] = index[i] < kLanes ? first[index[i]] : second[index[i] - kLanes];
+  return picked;
+#else
+  return __builtin_shuffle(first, second, index);
+#endif
+}
+
 // Zeroes the lanes from `n` on, whatever they hold.
 FASTDP_INLINE Vec first_lanes(Vec v, int n) {
   return n == kLanes ? v : (lane_numbers() < n ? v : Vec{});

@@ -1,18 +1,26 @@
-"""The ghost norm of short sequences, and the clipped sum on a CPU."""
+"""The ghost norm, on a GPU for short sequences only, and the clipped sum on a CPU."""
 
+import torch
 from torch import Tensor
 
 from fastdp.kernels.native import arguments, panels
 from fastdp.kernels.native.arguments import DTYPES, new_floats, rows
 from fastdp.kernels.native.extension import compiled
 
-# Longer sequences belong to a GEMM. On a GPU the whole Gram also has to fit a thread's registers.
+# For any dtype and strides. On a GPU the whole Gram has to fit a thread's registers.
 MAX_CPU_ROWS, MAX_CUDA_ROWS = 16, 8
+# Beyond this, the tiled kernel would add more terms in sequence than the margin allows for.
+MAX_TILED_WIDTH = 180_000
 
 
 def accepts_ghost(a: Tensor, g: Tensor) -> bool:
     longest = MAX_CPU_ROWS if a.is_cpu else MAX_CUDA_ROWS
-    return a.shape[1] <= longest and a.dtype in DTYPES and g.dtype is a.dtype
+    if a.shape[1] <= longest:
+        return a.dtype in DTYPES and g.dtype is a.dtype
+    return a.is_cpu and all(
+        x.dtype is torch.float32 and x.stride(2) == 1 and x.shape[2] <= MAX_TILED_WIDTH
+        for x in (a, g)
+    )
 
 
 def linear_ghost_norms(a: Tensor, g: Tensor) -> Tensor:

@@ -28,6 +28,27 @@ def test_matches_one_sample_at_a_time(native, dtype, d, p):
         check(native, native.randn(3, rows, d, dtype=dtype), native.randn(3, rows, p, dtype=dtype))
 
 
+@pytest.mark.parametrize(
+    ("rows", "d", "p"), [(17, 1, 5), (24, 193, 64), (61, 8, 777), (130, 400, 33)]
+)
+def test_long_sequences(native_cpu, rows, d, p):
+    a, g = native_cpu.randn(rows, 3, d).transpose(0, 1), native_cpu.randn(3, rows, p + 3)[..., :p]
+    check(native_cpu, a, g)
+    native_cpu.check_repeats(lambda: native_cpu.linear_ghost_norms(a, g))
+    clean, a[1, -1, -1] = native_cpu.linear_ghost_norms(a, g), torch.nan
+    norms = native_cpu.linear_ghost_norms(a, g)
+    assert norms[1].isnan()
+    assert torch.equal(norms[::2], clean[::2])
+
+
+@pytest.mark.parametrize("width", [1, 200, 9000])
+def test_long_sequences_that_cancel_are_never_too_small(native_cpu, width):
+    gap = torch.logspace(-8, -1, 12)[:, None, None]
+    a = native_cpu.randn(12, 1, 1).repeat(1, 1, width) * (1 + gap * native_cpu.randn(12, 40, 1))
+    g = native_cpu.randn(12, 1, 5) * torch.tensor([1, -1] * 20)[:, None]
+    assert (native_cpu.linear_ghost_norms(a, g) >= true_squares(a, g)).all()
+
+
 def test_any_strides(native, dtype):
     a, g = native.randn(3, 5, 70, dtype=dtype), native.randn(3, 5, 37, dtype=dtype)
     check(native, native.with_gaps(a), g.permute(2, 1, 0).contiguous().permute(2, 1, 0))
@@ -90,7 +111,7 @@ def test_repeats(native):
 
 
 def test_leaves_long_sequences_and_float64(native):
-    long = native.randn(2, 9 if native.is_gpu else 17, 4)
+    long = native.randn(2, 9 if native.is_gpu else 17, 4, dtype=torch.bfloat16)
     assert not native.accepts("linear_ghost_norms", long, long)
     assert not native.accepts("linear_ghost_norms", long[:, :2].double(), long[:, :2].double())
 
