@@ -1,5 +1,6 @@
-// sum_i c_i G_i' A_i for a [B,T,d] and g [B,T,p]: one GEMM over the rows of all samples whose
-// factor is not zero. A task is one panel of the d columns.
+// sum_i c_i G_i' A_i for a [B,T,d] and g [B,T,p]: one blocked GEMM over the rows of all samples
+// whose factor is not zero. The factors are applied while G is packed. A thread takes a range of
+// the outputs or of the columns, and the result does not depend on which.
 #pragma once
 
 #include "common/jobs.h"
@@ -10,29 +11,99 @@
 namespace fastdp::cpu {
 namespace {
 
+// A panel of A stays in the L1 cache, a block of G in L2, and a block of panels in L3.
+constexpr int kSumRows = kPanelColumns > 24 ? kPanelRows : 256;
+constexpr int kSumOutputs = 192, kSumColumns = 1056;
+
 struct LiveRow {
   int64_t a_at, g_at;
   float factor;
 };
 
-// `product` comes with the scaled output gradients of the `count` rows.
-inline void sum_panel(const LinearSumJob& job, PanelProduct product, const LiveRow* rows,
-                      int64_t count, Columns columns) {
-  alignas(64) float panel[kPanelRows * kPanelStride];
-  product.panel = panel;
-  product.out = job.sum + columns.begin;
-  product.last_lanes = columns.last_lanes();
-  for (int64_t first = 0; first < count; first += kPanelRows) {
-    product.rows = lesser(kPanelRows, count - first);
-    for (int row = 0; row < product.rows; ++row) {
-      float* to = panel + row * kPanelStride;
-      store(to + (columns.vectors() - 1) * kLanes, Vec{});
-      widen_into(to, job.a.data, rows[first + row].a_at + columns.begin * job.a.stride,
-                 columns.end - columns.begin, job.a.stride);
+struct Range {
+  int64_t begin, end;
+  int64_t size() const { return end - begin; }
+};
+
+// panels[column / kPanelColumns][row][column % kPanelColumns], with zeros after the last column.
+inline void pack_activations(const Rows& a, const LiveRow* rows, int count, Range columns,
+                             float* panels) {
+  alignas(64) float buffer[kSumColumns];
+  const int64_t width = columns.size();
+  for (int row = 0; row < count; ++row) {
+    const int64_t at = rows[row].a_at + columns.begin * a.stride;
+    const float* from = widened(a.data, at, width, buffer, a.stride);
+    for_vectors(0, width, [&](int64_t j, int lanes) {
+      const int64_t panel = j / kPanelColumns;
+      store(panels + (panel * count + row - panel) * kPanelColumns + j, load(from + j, lanes));
+    });
+  }
+}
+
+// tiles[output / kTileOutputs][row][output % kTileOutputs], times the factors.
+inline void pack_gradients(const Rows& g, const LiveRow* rows, int count, Range outputs,
+                           float* tiles) {
+  alignas(64) float scaled[kSumOutputs] = {};
+  for (int row = 0; row < count; ++row) {
+    const int64_t at = rows[row].g_at + outputs.begin * g.stride;
+    if (row + 4 < count && g.stride == 1 && g.data.dtype == DType::kFloat32) {
+      const float* later = g.data.floats() + rows[row + 4].g_at + outputs.begin;
+      for (int64_t o = 0; o < outputs.size(); o += 16) __builtin_prefetch(later + o);
     }
-    multiply_panel<kPanelVectors>(product, columns.vectors(), job.g.width);
-    product.g += product.rows * product.g_row_stride;
-    product.accumulate = true;
+    scale_into(scaled, g.data, at, outputs.size(), g.stride, rows[row].factor);
+    for (int64_t o = 0; o < outputs.size(); o += kTileOutputs)
+      memcpy(tiles + o * count + row * kTileOutputs, scaled + o, kTileOutputs * sizeof(float));
+  }
+}
+
+template <int kVectors>
+__attribute__((noinline)) void multiply_block(PanelProduct product, int vectors, int64_t outputs) {
+  if constexpr (kVectors > 1) {
+    if (vectors < kVectors) return multiply_block<kVectors - 1>(product, vectors, outputs);
+  }
+  product.g_output_stride = 1, product.g_row_stride = kTileOutputs;
+  for (; outputs >= kTileOutputs; outputs -= kTileOutputs) {
+    FASTDP_UNROLL
+    for (int m = 0; m < kTileOutputs; ++m) {
+      __builtin_prefetch(product.out + m * product.d, 1);
+      __builtin_prefetch(product.out + m * product.d + (kVectors - 1) * kLanes, 1);
+    }
+    multiply_tile<kTileOutputs, kVectors, kPanelColumns>(product, 0);
+    product.g += product.rows * kTileOutputs;
+    product.out += kTileOutputs * product.d;
+  }
+  for (int64_t o = 0; o < outputs; ++o) multiply_tile<1, kVectors, kPanelColumns>(product, o);
+}
+
+inline void sum_range(const LinearSumJob& job, const LiveRow* rows, int64_t count, Range outputs,
+                      Range all_columns) {
+  const int64_t d = job.a.width, deepest = lesser(count, kSumRows);
+  const int64_t widest = ceil_div(lesser(all_columns.size(), kSumColumns), kPanelColumns);
+  const Scratch<float> panels(deepest * widest * kPanelColumns);
+  const Scratch<float> tiles(deepest * lesser(outputs.size() + kTileOutputs, kSumOutputs));
+  for (int64_t left = all_columns.begin; left < all_columns.end; left += kSumColumns) {
+    const Range columns{left, lesser(left + kSumColumns, all_columns.end)};
+    for (int64_t first = 0; first < count; first += kSumRows) {
+      const int depth = lesser(kSumRows, count - first);
+      pack_activations(job.a, rows + first, depth, columns, panels);
+      for (int64_t top = outputs.begin; top < outputs.end; top += kSumOutputs) {
+        const Range block{top, lesser(top + kSumOutputs, outputs.end)};
+        pack_gradients(job.g, rows + first, depth, block, tiles);
+        for (int64_t j = 0; j < columns.size(); j += kPanelColumns) {
+          const Columns panel{left + j, lesser(left + j + kPanelColumns, columns.end)};
+          const PanelProduct product{panels + j * depth,
+                                     tiles,
+                                     0,
+                                     0,
+                                     job.sum + top * d + panel.begin,
+                                     d,
+                                     depth,
+                                     panel.last_lanes(),
+                                     job.accumulate || first > 0};
+          multiply_block<kPanelVectors>(product, panel.vectors(), block.size());
+        }
+      }
+    }
   }
 }
 
@@ -46,23 +117,17 @@ void linear_clipped_sum(const LinearSumJob& job, int threads) {
                        i * job.g.sample_stride + t * job.g.row_stride, job.factors[i]};
     }
   }
-  if (!count && !job.accumulate) memset(job.sum, 0, p * d * sizeof(float));
-
-  // An odd number of cache lines to a row, so that a column does not fall into one cache set.
-  const int64_t pitch = (ceil_div(p, 16) | 1) * 16;
-  const Scratch<float> g(count * pitch);
-  parallel_for(count, count * p, threads, [&](int64_t begin, int64_t end) {
-    for (int64_t row = begin; row < end; ++row) {
-      scale_into(g + row * pitch, job.g.data, rows[row].g_at, p, job.g.stride, rows[row].factor);
-    }
+  if (!count) {
+    if (!job.accumulate) memset(job.sum, 0, p * d * sizeof(float));
+    return;
+  }
+  // Whole cache lines, so that two threads do not write to one.
+  constexpr int64_t kUnit = 16;
+  const int64_t length = p >= d ? p : d, work = count * d * ceil_div(p, 8);
+  parallel_for(ceil_div(length, kUnit), work, threads, [&](int64_t begin, int64_t end) {
+    const Range own{begin * kUnit, lesser(end * kUnit, length)};
+    sum_range(job, rows, count, p >= d ? own : Range{0, p}, p >= d ? Range{0, d} : own);
   });
-  const PanelProduct product{nullptr, g, 1, pitch, nullptr, d, 0, 0, job.accumulate};
-  parallel_for(panel_count(d), count * d * ceil_div(p, 8), threads,
-               [&](int64_t begin, int64_t end) {
-                 for (int64_t panel = begin; panel < end; ++panel) {
-                   sum_panel(job, product, rows, count, panel_columns(d, panel));
-                 }
-               });
 }
 
 }  // namespace

@@ -79,6 +79,8 @@ class TracedInterceptor(TorchFunctionMode):
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
+        if func is Tensor.unflatten:  # It calls `super()`, which torch 2.11 cannot trace here.
+            func = torch.unflatten
         if not torch.compiler.is_compiling() or not sites_are_made():
             return func(*args, **kwargs)
         name, result = getattr(func, "__name__", ""), None

@@ -30,7 +30,14 @@ def linear_ghost_norms(a: Tensor, g: Tensor) -> Tensor:
 
 
 def accepts_sum(a: Tensor, g: Tensor, factors: Tensor, out: Tensor | None) -> bool:
-    return panels.suit(g, a.shape[2], out)
+    if not g.is_cpu or g.dtype not in DTYPES or not (out is None or out.is_contiguous()):
+        return False
+    d, p = a.shape[2], g.shape[2]
+    if g.numel() * d <= panels.SMALL_WORK:
+        return True
+    # With wide vectors it keeps up with MKL, if each thread has enough columns or outputs.
+    shares = max(d, p) // panels.PANEL_COLUMNS
+    return d >= 24 and shares >= torch.get_num_threads() and compiled.isa().startswith("avx")
 
 
 def linear_clipped_sum(a: Tensor, g: Tensor, factors: Tensor, out: Tensor | None) -> Tensor:
