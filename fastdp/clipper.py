@@ -1,5 +1,6 @@
 """Joins a converted model to a backward pass."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -24,6 +25,7 @@ from fastdp.nn.attachment import Attachment
 from fastdp.nn.convert import check_model, convert
 from fastdp.nn.inspection import extra_members, inspect_model
 from fastdp.nn.replicas import Replication, unwrapped
+from fastdp.nn.sharding import Sharding, check_settings, check_sharded_first
 from fastdp.ops.checks import positive
 
 _SCHEDULES = {"one_pass": schedules.one_pass, "two_pass": schedules.two_pass}
@@ -74,7 +76,7 @@ class Clipper:
 
     Args:
         model: It is converted in place. A clipper that it already has is removed. It may be
-            wrapped in `DistributedDataParallel` before or after.
+            wrapped in `DistributedDataParallel` before or after, or given to `fully_shard` before.
         max_grad_norm: The bound C. For "per_layer" it may also be a mapping from the names of
             modules or parameters to their bounds, or one bound for each trainable parameter.
         clipping: "flat" takes one norm over all trainable parameters. "per_layer" clips each of L
@@ -116,14 +118,26 @@ class Clipper:
         named = [one for one in members + self._extras if distinct[id(one.parameter)] is one]
         self._clip_function = ClipFunction(clipping, max_grad_norm, self._loss_scale, named)
         self._replication = Replication(model)
+        self._phases = Phases()
+        self._sharding: Sharding | None = None
+        if any(member.stored is not None for member in members):
+            check_settings(clipping, schedule)
+            self._sharding = Sharding(model, self._slots, self._phases)
+            members = inspect_model(model)
 
         self._model = convert(model)
         self._attachment: Attachment | None = Attachment(
             model, self._slots.channel, self._mark_outputs, self.remove
         )
         self._replication.start()
-        self._phases = Phases()
         self._sums = GradientSums(self._phases)
+        # Entered around each backward call.
+        self._with_ranks: Callable[[], contextlib.AbstractContextManager[None]] = (
+            contextlib.nullcontext
+        )
+        if self._sharding is not None:
+            self._sums, self._with_ranks = self._sharding.sums, self._sharding.backward
+            self._sharding.start()
         self._watch(members)
         self._prover = Prover()
         self._measured: schedules.Measured | None = None
@@ -163,7 +177,7 @@ class Clipper:
         """
         if not isinstance(losses, Tensor):
             raise TypeError(f"losses must be a tensor, not {type(losses).__name__}")
-        with torch._C.DisableTorchFunctionSubclass(), self._phases.span(CHECKS):
+        with torch._C.DisableTorchFunctionSubclass(), self._phases.span(CHECKS), self._with_ranks():
             if losses.dim() == 0 or losses.shape[1:] not in ((), (1,)):
                 raise ValueError(
                     f"losses must have shape [B] or [B, 1], one per sample, not "
@@ -187,6 +201,9 @@ class Clipper:
         if self._attachment is not None:
             self._attachment.remove()
             self._replication.remove()
+            if self._sharding is not None:
+                self._sharding.remove()
+            self._with_ranks = contextlib.nullcontext
             self._slots.update([])
             self._attachment = None
 
@@ -197,7 +214,9 @@ class Clipper:
                 "This Clipper was removed, or a newer one took over its model. Use the new one, "
                 "with a DPOptimizer of its own."
             )
-        self._watch(inspect_model(self._model))
+        members = inspect_model(self._model)
+        check_sharded_first(self._sharding, members)
+        self._watch(members)
 
     def _watch(self, members: list[Member]) -> None:
         unguarded = self._slots.update(members + self._extras)
@@ -215,7 +234,7 @@ class Clipper:
     def _scalar_backward(
         self, loss: Tensor, calls: frozenset[outputs.ForwardCall], options: dict[str, Any]
     ) -> bool:
-        with self._phases.span(CHECKS):
+        with self._phases.span(CHECKS), self._with_ranks():
             return self._attachment is not None and self._clip_scalar(loss, calls, options)
 
     def _clip_scalar(

@@ -158,7 +158,7 @@ class Prover:
 
     def _woke(self, objective: Objective) -> bool:
         present = (slot for slot in self._blocking if id(slot.parameter) in objective.reached)
-        return any(slot.parameter.any() for slot in present)
+        return not all(slot.is_zero() for slot in present)
 
     def _probe(
         self, objective: Objective, wanted: list[SiteNode], leaves: list[Tensor] | None
@@ -231,7 +231,7 @@ class Prover:
                     self._assumed[site.key] = site.slot, assumed
         if anew:
             reached = set(objective.reached.values())
-            zero = {slot for slot in reached if slot.is_weight and not slot.parameter.any()}
+            zero = {slot for slot in reached if slot.is_weight and slot.is_zero()}
             self._blocking = self._blocking - reached | zero
 
     def _learn(

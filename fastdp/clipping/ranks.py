@@ -1,6 +1,7 @@
 """The processes that train one model together, and the collectives that fastdp needs of them."""
 
 import dataclasses
+import hashlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -14,6 +15,11 @@ _BUCKET_BYTES = 1 << 25
 
 def has_process_group() -> bool:
     return dist.is_available() and dist.is_initialized()
+
+
+def digest(value: object) -> int:
+    """Of the `repr`, in 48 bits, which `Ranks.exchange` carries exactly."""
+    return int.from_bytes(hashlib.sha256(repr(value).encode()).digest()[:6], "big")
 
 
 def check_group(group: Any) -> Any:
@@ -71,6 +77,16 @@ class Ranks:
             if not in_place:
                 parts = flat.split([tensor.numel() for tensor in bucket])
                 torch._foreach_copy_(bucket, list(map(Tensor.view_as, parts, bucket)))
+
+    def own_row_of_sum(self, rows: Tensor) -> Tensor:
+        """Sums `rows`, `[ranks, N]`, over the ranks, each of which gets the row of its index."""
+        if not self.members:
+            return rows[0]
+        own = torch.empty_like(rows[0])
+        # Older versions of torch have only the second name.
+        scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+        scatter(own, rows.view(-1), group=self.group)
+        return own
 
 
 ALONE = Ranks()

@@ -1,10 +1,11 @@
 """What a clipper knows about each parameter of its model."""
 
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from fastdp.clipping import site
 from fastdp.errors import FastDPError
@@ -17,6 +18,8 @@ class Member(NamedTuple):
     module_name: str
     attribute: str
     module: torch.nn.Module | None  # None for an extra parameter.
+    # The `DTensor` that the optimizer holds, if `parameter` is what FSDP gathers from it.
+    stored: Tensor | None = None
 
     @property
     def name(self) -> str:
@@ -27,7 +30,9 @@ class Slot:
     """A parameter, with the guard that keeps every ordinary gradient away from its `.grad`."""
 
     def __init__(self, member: Member, channel: int, route: str | None) -> None:
+        # Autograd sees `parameter`, and the optimizer `stored`. They differ only if it is sharded.
         self.parameter = member.parameter
+        self.stored = member.parameter if member.stored is None else member.stored
         self.name = member.name
         self.layer = member.name if member.module is None else member.module_name
         self.owner = type(member.module).__name__ if member.module is not None else None
@@ -37,14 +42,72 @@ class Slot:
         self.shared = False
         # The route that it last took, and the bytes held for each sample.
         self.planned: tuple[str, int] | None = None
-        # A frozen parameter takes no hook, yet it may be unfrozen at any time.
-        trainable = self.parameter.requires_grad
-        self.parameter.requires_grad_(True)
-        self.guard = self.parameter.register_hook(_Guard(self.name, id(self.parameter), channel))
-        # torch.utils.swap_tensors leaves a parameter's hooks behind; assigning them installs them.
-        self.parameter._backward_hooks = self.parameter._backward_hooks
+        self.guards = [_guarded(self.parameter, self.name, channel)]
         self.guarded_tensor = self.parameter._cdata
-        self.parameter.requires_grad_(trainable)
+
+    @property
+    def local(self) -> Tensor:
+        """The part of the parameter that this rank holds."""
+        return self.stored
+
+    @property
+    def grad(self) -> Tensor | None:
+        """The gradient of `local`."""
+        return self.stored.grad
+
+    @grad.setter
+    def grad(self, grad: Tensor) -> None:
+        self.stored.grad = grad
+
+    def is_zero(self) -> bool:
+        return not self.parameter.any()
+
+
+class ShardedSlot(Slot):
+    """`parameter` has memory only while its layers run, and never a gradient."""
+
+    stored: Any
+
+    def __init__(self, member: Member, channel: int, route: str | None) -> None:
+        super().__init__(member, channel, route)
+        self.guards.append(_guarded(self.stored, self.name, channel))
+        self.axis: int = self.stored.placements[-1].dim
+        self._nonzero: Tensor | bool = False
+
+    @property
+    def local(self) -> Tensor:
+        return self.stored._local_tensor
+
+    @property
+    def grad(self) -> Tensor | None:
+        grad = self.stored.grad
+        return None if grad is None else grad._local_tensor
+
+    @grad.setter
+    def grad(self, grad: Tensor) -> None:
+        like = self.stored
+        like.grad = type(like).from_local(
+            grad, like.device_mesh, like.placements, shape=like.shape, stride=like.stride()
+        )
+
+    def note_values(self) -> None:
+        """For while it is gathered."""
+        if self.is_weight and self.parameter.requires_grad:
+            self._nonzero = self.parameter.any()
+
+    def is_zero(self) -> bool:
+        return not self._nonzero
+
+
+def _guarded(parameter: Tensor, name: str, channel: int) -> RemovableHandle:
+    # A frozen parameter takes no hook, yet it may be unfrozen at any time.
+    trainable = parameter.requires_grad
+    parameter.requires_grad_(True)
+    guard = parameter.register_hook(_Guard(name, id(parameter), channel))
+    # torch.utils.swap_tensors leaves a parameter's hooks behind; assigning them installs them.
+    parameter._backward_hooks = parameter._backward_hooks
+    parameter.requires_grad_(trainable)
+    return guard
 
 
 class _Guard:
@@ -91,12 +154,17 @@ class Slots:
                 current[key].wanted_route = current[key].wanted_route or route
                 continue
             slot = self._by_id.get(key)
-            if slot is None or slot.guarded_tensor != member.parameter._cdata:
-                slot = Slot(member, self.channel, route)
+            if (
+                slot is None
+                or slot.guarded_tensor != member.parameter._cdata
+                or (member.stored is not None and member.stored is not slot.stored)
+            ):
+                slot = (Slot if member.stored is None else ShardedSlot)(member, self.channel, route)
                 new.append(slot)
             current[key] = slot
         if new or len(current) < len(self._by_id):
             for slot in set(self) - set(current.values()):
-                slot.guard.remove()
+                for guard in slot.guards:
+                    guard.remove()
         self._by_id = current
         return new

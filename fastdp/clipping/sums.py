@@ -32,12 +32,12 @@ class GradientSums:
 
     def taint(self, slots: Iterable[Slot], reason: str) -> None:
         for slot in slots:
-            if slot.parameter.grad is not None:
+            if slot.grad is not None:
                 self._tainted[slot] = reason
 
     def check(self) -> None:
         for slot, reason in self._tainted.items():
-            grad = slot.parameter.grad
+            grad = slot.grad
             if grad is not None and grad.to_dense().any():
                 raise FastDPError(
                     f"The gradient of parameter {slot.name!r} {reason}. Call zero_grad() first."
@@ -55,7 +55,7 @@ class GradientSums:
 
     def total(self, slot: Slot) -> Tensor | None:
         """The sum so far in the wide dtype, to be changed in place and then published."""
-        grad, held = slot.parameter.grad, self._unrounded.pop(slot, None)
+        grad, held = slot.grad, self._unrounded.pop(slot, None)
         if grad is None:
             return None
         if grad.is_sparse:
@@ -68,25 +68,32 @@ class GradientSums:
 
     def publish(self, slot: Slot, total: Tensor, *, final: bool = False) -> None:
         """Makes `total` the parameter's `.grad`. Unless `final`, more may be added to it."""
-        parameter = slot.parameter
-        grad = parameter.grad
+        grad = slot.grad
         if total is grad:
             return
-        if total.dtype == parameter.dtype and total.stride() == parameter.stride():
-            parameter.grad = total
+        like = slot.local
+        if total.dtype == like.dtype and total.stride() == like.stride():
+            slot.grad = total
             return
         # Fused optimizers need a gradient that is laid out like its parameter.
         if grad is None or grad.is_sparse:
-            parameter.grad = grad = torch.empty_like(parameter)
+            slot.grad = torch.empty_like(like)
+            # A sharded gradient wraps a view of what it was given.
+            grad = slot.grad
+            assert grad is not None
         grad.copy_(total)
         if total.dtype != grad.dtype and not final:
             self._unrounded[slot] = _Unrounded(total, grad, grad._version)
 
+    # Where `add` finds a sum and leaves it. A sharded model has them elsewhere.
+    _so_far = total
+    _set = publish
+
     def start(self, slots: Iterable[Slot]) -> None:
         """Gives a sum of zero to the parameters that have none, such as after an empty batch."""
         for slot in slots:
-            if slot.parameter.grad is None and slot.parameter.requires_grad:
-                slot.parameter.grad = torch.zeros_like(slot.parameter)
+            if slot.stored.grad is None and slot.stored.requires_grad:
+                slot.grad = torch.zeros_like(slot.local)
 
     def add(self, records: dict[Slot, Record], factors: Tensor) -> None:
         """Adds Σ cᵢgᵢ to each parameter's sum, and empties `records` to free them as it goes."""
@@ -95,7 +102,7 @@ class GradientSums:
         kept: dict[tuple[object, ...], list[tuple[Slot, Tensor, Tensor | None]]] = {}
         while records:
             slot, record = records.popitem()
-            total, data = self.total(slot), record.tensors[-1]
+            total, data = self._so_far(slot), record.tensors[-1]
             if isinstance(record, KeptRecord):
                 data = record.tensors[0]
                 kind = (data.device, data.dtype, total is None)
@@ -106,7 +113,7 @@ class GradientSums:
                     total = record.clipped_sum(_suited(factors, data))
                 else:
                     record.accumulate(total, _suited(factors, data))
-                self.publish(slot, total)
+                self._set(slot, total)
         for group in kept.values():
             slots, grads, totals = zip(*group, strict=True)
             with self._phases.span(SUMS, slots):
@@ -115,7 +122,7 @@ class GradientSums:
                 else:
                     ops.kept_clip_accumulate_(totals, grads, _suited(factors, grads[0]))
                 for slot, total in zip(slots, totals, strict=True):
-                    self.publish(slot, total)
+                    self._set(slot, total)
 
 
 def _suited(factors: Tensor, data: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from torch.nn.modules.instancenorm import _InstanceNorm
 
 from fastdp.clipping.slots import Member
 from fastdp.errors import FastDPError
+from fastdp.nn import fsdp
 from fastdp.ops.checks import FLOATS
 
 PARALLELISM_REFUSAL = (
@@ -67,7 +68,6 @@ def _fake_quantize(module: Any) -> str | None:
 _WRAPPERS = {
     "DataParallel": "DataParallel is not supported. Use DistributedDataParallel.",
     "FullyShardedDataParallel": "FSDP1 is not supported. Use torch.distributed.fsdp.fully_shard.",
-    "FSDPModule": "FSDP2 is not supported. Use DistributedDataParallel.",
     "DDP": "The composable replicate() is not supported. Use DistributedDataParallel.",
 }
 _WRITERS = (
@@ -87,7 +87,10 @@ def _find_check(kind: type) -> Callable[[Any], str | None] | None:
     return next((check for base, check in _WRITERS if issubclass(kind, base)), None)
 
 
-_check_for: Callable[[type], Callable[[Any], str | None] | None] = functools.cache(_find_check)
+# For a class of module: its check, and whether it is sharded.
+_traits: Callable[[type], tuple[Callable[[Any], str | None] | None, bool]] = functools.cache(
+    lambda kind: (_find_check(kind), fsdp.is_sharded(kind))
+)
 
 
 def _refuse_if(check: Callable[[Any], str | None], name: str, module: nn.Module) -> None:
@@ -98,34 +101,57 @@ def _refuse_if(check: Callable[[Any], str | None], name: str, module: nn.Module)
 
 def forward_check(name: str, module: nn.Module) -> Callable[..., None] | None:
     """A pre-hook that stops `module` before it writes anything, say after `model.train()`."""
-    check = _check_for(type(module))
+    check, _ = _traits(type(module))
     if check is None:
         return None
     return lambda module, args: _refuse_if(check, name, module)
 
 
+def _not_plain(name: str, attribute: str, parameter: Tensor) -> FastDPError:
+    return FastDPError(
+        f"Parameter {attribute!r} of module {name!r} is a {type(parameter).__name__} "
+        f"of {parameter.dtype}. Only plain real parameters are supported: run a lazy "
+        "module once before making the Clipper, and freeze any other kind."
+    )
+
+
+def _sharded_parameters(name: str, module: nn.Module) -> dict[int, tuple[Tensor, Tensor]]:
+    groups = fsdp.groups_of(module)
+    if any(map(fsdp.is_tensor_parallel, groups)):
+        _refuse_if(lambda module: PARALLELISM_REFUSAL, name, module)
+    pairs = [pair for group in groups for pair in fsdp.parameter_pairs(group)]
+    return {id(tensor): pair for pair in pairs for tensor in pair}
+
+
 def inspect_model(model: nn.Module) -> list[Member]:
     """Checks every module, and returns each place that holds a floating-point parameter."""
     members = []
+    # By the id of either, each sharded parameter as its layers see it and as it is stored.
+    sharded: dict[int, tuple[Tensor, Tensor]] = {}
     for name, module in model.named_modules():
-        if check := _check_for(type(module)):
+        check, is_sharded = _traits(type(module))
+        if check:
             _refuse_if(check, name, module)
+        if is_sharded:
+            sharded |= _sharded_parameters(name, module)
         for attribute, parameter in module._parameters.items():
             if parameter is None:
                 continue
-            if type(parameter) is nn.Parameter and parameter.dtype in FLOATS:
+            if sharded and id(parameter) in sharded:
+                gathered, stored = sharded[id(parameter)]
+                if stored.dtype in FLOATS:
+                    members.append(Member(gathered, name, attribute, module, stored))
+                elif stored.requires_grad:
+                    raise _not_plain(name, attribute, stored)
+            elif type(parameter) is nn.Parameter and parameter.dtype in FLOATS:
                 members.append(Member(parameter, name, attribute, module))
             elif type(parameter).__name__ == "DTensor":
                 raise FastDPError(
-                    f"Parameter {attribute!r} of module {name!r} is a DTensor. "
-                    f"{PARALLELISM_REFUSAL}"
+                    f"Parameter {attribute!r} of module {name!r} is a DTensor that no "
+                    f"fully_shard within the model manages. {PARALLELISM_REFUSAL}"
                 )
             elif parameter.requires_grad:
-                raise FastDPError(
-                    f"Parameter {attribute!r} of module {name!r} is a {type(parameter).__name__} "
-                    f"of {parameter.dtype}. Only plain real parameters are supported: run a lazy "
-                    "module once before making the Clipper, and freeze any other kind."
-                )
+                raise _not_plain(name, attribute, parameter)
     return members
 
 

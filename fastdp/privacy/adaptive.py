@@ -73,7 +73,7 @@ class UnclippedCount:
         self._witness: tuple[weakref.ref[Tensor], int] | None = None
 
     def _some_sum(self) -> Tensor | None:
-        grads = (slot.parameter.grad for slot in self._clipper._slots)
+        grads = (slot.stored.grad for slot in self._clipper._slots)
         return next((grad for grad in grads if grad is not None), None)
 
     def check(self) -> None:

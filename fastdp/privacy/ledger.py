@@ -84,9 +84,9 @@ class Ledger:
         if not batch.ends_draw:
             self._clipper._sums.check()
             for slot in self._clipper._slots:
-                if slot.parameter.grad is not None:
-                    self._held.append((slot.parameter, slot.parameter.grad))
-                    slot.parameter.grad = None
+                if slot.stored.grad is not None:
+                    self._held.append((slot.stored, slot.stored.grad))
+                    slot.stored.grad = None
             self._close_batch(batch)
         return batch.ends_draw
 

@@ -14,8 +14,8 @@ from fastdp import ops
 from fastdp.clipper import Clipper
 from fastdp.clipping.bounds import ADAPTIVE
 from fastdp.clipping.phases import NOISE, STEP
-from fastdp.clipping.ranks import Ranks
-from fastdp.clipping.slots import Slot
+from fastdp.clipping.ranks import Ranks, digest
+from fastdp.clipping.slots import ShardedSlot, Slot
 from fastdp.errors import FastDPError
 from fastdp.kernels.numerics import wide
 from fastdp.ops.checks import positive
@@ -24,7 +24,7 @@ from fastdp.privacy.accountant import Accountant
 from fastdp.privacy.adaptive import AdaptiveBound, UnclippedCount
 from fastdp.privacy.ledger import Ledger
 from fastdp.privacy.loader import source_of
-from fastdp.privacy.team import Team, digest
+from fastdp.privacy.team import Team
 
 _STATE_KEY, _STATE_VERSION = "fastdp", 1
 
@@ -104,7 +104,7 @@ class DPOptimizer(Optimizer):
         self._noise_draws = 1
         clipper._refresh()
         self._optimized()
-        summed = any(slot.parameter.grad is not None for slot in clipper._slots)
+        summed = any(slot.stored.grad is not None for slot in clipper._slots)
         self._largest_bound = clipper.max_grad_norm if summed else 0.0
         # Weak, so that an optimizer which was dropped no longer has a say in backward.
         observer = weakref.WeakMethod(self._before_backward)
@@ -212,12 +212,13 @@ class DPOptimizer(Optimizer):
 
     def _optimized(self) -> set[int]:
         """The ids of the inner optimizer's parameters, none of which may escape clipping."""
-        ids = set()
+        ids, clipped = set(), {id(slot.stored) for slot in self._clipper._slots}
         for index, group in enumerate(self._inner.param_groups):
             for parameter in group["params"]:
                 ids.add(id(parameter))
-                changes = parameter.requires_grad or parameter.grad is not None
-                if changes and self._clipper._slots.get(parameter) is None:
+                if id(parameter) not in clipped and (
+                    parameter.requires_grad or parameter.grad is not None
+                ):
                     raise FastDPError(
                         f"The optimizer's group {index} holds a parameter of shape "
                         f"{list(parameter.shape)} that is not in the clipper's model, so it would "
@@ -238,9 +239,9 @@ class DPOptimizer(Optimizer):
         noise_multiplier = positive("noise_multiplier", self.noise_multiplier, or_zero=True)
         divisor = positive("expected_batch_size", self.expected_batch_size)
         optimized = self._optimized()
-        trainable = [slot for slot in clipper._slots if slot.parameter.requires_grad]
+        trainable = [slot for slot in clipper._slots if slot.stored.requires_grad]
         for slot in trainable:
-            if id(slot.parameter) not in optimized:
+            if id(slot.stored) not in optimized:
                 raise FastDPError(
                     f"Parameter {slot.name!r} is trainable but not in the optimizer, so it would "
                     "not train. Freeze it, or add it with optimizer.add_param_group()."
@@ -254,7 +255,7 @@ class DPOptimizer(Optimizer):
         clipper, sums = self._clipper, self._clipper._sums
         noise_multiplier, divisor = float(self.noise_multiplier), float(self.expected_batch_size)
         bound = max(self._largest_bound, clipper.max_grad_norm)
-        if ranks.size > 1:
+        if ranks.size > 1 or clipper._sharding is not None:
             bound = self._team.agree(
                 ranks,
                 self._ledger,
@@ -283,11 +284,20 @@ class DPOptimizer(Optimizer):
             for slot in trainable:
                 total = sums.total(slot)
                 if total is None:
-                    total = torch.zeros_like(slot.parameter, dtype=wide(slot.parameter.dtype))
+                    total = torch.zeros_like(slot.local, dtype=wide(slot.stored.dtype))
                 totals.append(total)
             # Counted first, so that a step which fails halfway does not lend its noise to the next.
             self._steps += 1
-            self._release(totals + counts, ranks, std, divisor, self._seed)
+            whole = totals
+            if (sharding := clipper._sharding) is not None:
+                pairs = list(zip(trainable, totals, strict=True))
+                whole = [total for slot, total in pairs if not isinstance(slot, ShardedSlot)]
+                shards = [total for slot, total in pairs if isinstance(slot, ShardedSlot)]
+                own_seed = (
+                    None if self._seed is None else digest((self._seed, sharding.shards.index))
+                )
+                self._release(shards, sharding.replicas, std, divisor, own_seed)
+            self._release(whole + counts, ranks, std, divisor, self._seed)
             for slot, total in zip(trainable, totals, strict=True):
                 sums.publish(slot, total, final=True)
         self._largest_bound = 0.0
@@ -295,9 +305,9 @@ class DPOptimizer(Optimizer):
             fraction = counts[0].item() / unit + 0.5
             clipper.max_grad_norm = self._adaptive.next_bound(clipper.max_grad_norm, fraction)
         for slot in clipper._slots:
-            if not slot.parameter.requires_grad:
+            if not slot.stored.requires_grad:
                 # A sum from before it was frozen has no noise, and the inner step would apply it.
-                slot.parameter.grad = None
+                slot.stored.grad = None
 
     def _release(
         self, sums: list[Tensor], holders: Ranks, std: float, divisor: float, seed: int | None

@@ -1,13 +1,14 @@
 """Decides which ranks take a step together, and has them agree before any of them does."""
 
-import hashlib
 import secrets
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
 
 from fastdp.clipper import Clipper
-from fastdp.clipping.ranks import ALONE, Ranks, check_group
+from fastdp.clipping.ranks import ALONE, Ranks, check_group, digest
+from fastdp.clipping.slots import ShardedSlot, Slot
 from fastdp.errors import FastDPError
 from fastdp.kernels.numerics import wide
 from fastdp.privacy.ledger import Ledger
@@ -18,12 +19,17 @@ _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class _Report(NamedTuple):
-    """What a rank tells the others. Digests have 48 bits, which a float holds exactly."""
+    """What a rank tells the others."""
 
     refused: float = 0
     bound: float = 0
     run: float = 0
     new_run: float = 0
+    # The ranks with the same shard must have the same weights, and those of one copy the same sums.
+    shard: float = 0
+    shard_weights: float = 0
+    copy: float = 0
+    reductions: float = 0
     # These must be the same on all ranks.
     parameters: float = 0
     noise_multiplier: float = 0
@@ -32,6 +38,7 @@ class _Report(NamedTuple):
     adaptive: float = 0
     sample_rate: float = 0
     records: float = 0
+    budget: float = 0
     accounted_steps: float = 0
     steps: float = 0
     weights: float = 0
@@ -50,6 +57,7 @@ _DISAGREEMENTS = {
     "adaptive": f"settings for the adaptive bound. {_SAME_SETTINGS}",
     "sample_rate": f"sampling rates: {{}}. {_SAME_SETTINGS}",
     "records": "numbers of records: {}. Give every rank the whole dataset; the loader deals it.",
+    "budget": f"privacy budgets. {_SAME_SETTINGS}",
     "accounted_steps": f"numbers of accounted steps: {{}}. {_SAME_CHECKPOINT}",
     "steps": f"numbers of steps behind them: {{}}. {_SAME_CHECKPOINT}",
     "weights": (
@@ -58,10 +66,6 @@ _DISAGREEMENTS = {
         "own process_group."
     ),
 }
-
-
-def digest(value: object) -> int:
-    return int.from_bytes(hashlib.sha256(repr(value).encode()).digest()[:6], "big")
 
 
 class Team:
@@ -73,7 +77,8 @@ class Team:
 
     def find(self, ledger: Ledger | None) -> Ranks:
         """Looked up at each step, since a trainer may wrap the model after all else is made."""
-        wrappers = self._clipper._replication.group
+        sharding = self._clipper._sharding
+        wrappers = self._clipper._replication.group if sharding is None else sharding.group
         if self._group is None and wrappers is None:
             if ledger is not None:
                 return ledger.ranks
@@ -94,6 +99,7 @@ class Team:
 
     def refuse(self, ranks: Ranks) -> None:
         """Makes the other ranks refuse the step too, when they come to agree on it."""
+        self._meet()
         ranks.exchange(_Report(refused=1))
 
     def compare_next(self) -> None:
@@ -101,6 +107,7 @@ class Team:
 
     def agree(self, ranks: Ranks, ledger: Ledger | None, bound: float, **settings: float) -> float:
         """Returns the largest of the ranks' `bound`s."""
+        self._meet()
         own = _Report(bound=bound, **settings, **self._model_facts(), **_ledger_facts(ledger))
         reports = [_Report(*row) for row in ranks.exchange(own)]
         for rank, report in zip(ranks.members, reports, strict=True):
@@ -111,36 +118,63 @@ class Team:
             if len(set(values)) > 1:
                 listed = ", ".join(f"{value:.12g}" for value in values)
                 raise FastDPError(f"The ranks have different {message.format(listed)}")
+        if _differ_within((report.shard, report.shard_weights) for report in reports):
+            raise FastDPError(
+                "The replicas of a shard have different weights. fully_shard does not copy rank "
+                "0's: give all ranks the same seed or checkpoint, and the same optimizer settings."
+            )
+        if _differ_within((report.copy, report.reductions) for report in reports):
+            raise FastDPError(
+                "Only some ranks have cleared their gradients, whose shards hold the samples of "
+                "all. Call zero_grad() on every rank."
+            )
         self._since_comparison = (self._since_comparison + 1) % _COMPARISON_INTERVAL
         if ledger is not None and len({report.run for report in reports}) > 1:
             ledger.accountant._begin_run(f"{int(reports[0].new_run):x}")
         return max(report.bound for report in reports)
 
+    def _meet(self) -> None:
+        if self._clipper._sharding is not None:
+            self._clipper._sharding.meet()
+
     def _model_facts(self) -> dict[str, float]:
-        slots = self._clipper._slots
-        layout = [
-            (tuple(slot.parameter.shape), wide(slot.parameter.dtype))
-            for slot in slots
-            if slot.parameter.requires_grad
-        ]
+        slots, sharding = self._clipper._slots, self._clipper._sharding
+        trainable = [slot.stored for slot in slots if slot.stored.requires_grad]
+        layout = [(tuple(parameter.shape), wide(parameter.dtype)) for parameter in trainable]
         facts: dict[str, float] = {
             "parameters": digest((layout, self._clipper._clip_function.kind)),
             "max_grad_norm": self._clipper.max_grad_norm,
         }
+        if sharding is not None:
+            facts["shard"], facts["copy"] = sharding.shards.index, sharding.replicas.index
+            facts["reductions"] = digest(sharding.sums.reductions(slots))
         if self._since_comparison == 0:
-            # Sums of integers do not depend on the order that a device takes them in.
-            weights = [slot.parameter.detach() for slot in slots]
-            facts["weights"] = digest([int(w.view(_INTEGERS[w.itemsize]).sum()) for w in weights])
+            facts["weights"] = _checksum(s for s in slots if not isinstance(s, ShardedSlot))
+            if sharding is not None and sharding.replicas.size > 1:
+                facts["shard_weights"] = _checksum(s for s in slots if isinstance(s, ShardedSlot))
         return facts
+
+
+def _checksum(slots: Iterable[Slot]) -> int:
+    """Sums of integers do not depend on the order that a device takes them in."""
+    weights = (slot.local.detach() for slot in slots)
+    return digest([int(weight.view(_INTEGERS[weight.itemsize]).sum()) for weight in weights])
+
+
+def _differ_within(keys_and_values: Iterable[tuple[float, float]]) -> bool:
+    pairs = set(keys_and_values)
+    return len(pairs) > len(dict(pairs))
 
 
 def _ledger_facts(ledger: Ledger | None) -> dict[str, float]:
     if ledger is None:
         return {}
+    accountant = ledger.accountant
     return {
         "sample_rate": ledger.source.sample_rate or 0,
         "records": ledger.source.num_samples,
-        "accounted_steps": len(ledger.accountant),
-        "run": digest(ledger.accountant._run),
+        "budget": digest(accountant._budget and (accountant._budget, accountant.mechanism())),
+        "accounted_steps": len(accountant),
+        "run": digest(accountant._run),
         "new_run": secrets.randbits(53),
     }

@@ -20,7 +20,10 @@ from fastdp.privacy import sampling
 
 _PATIENCE = 90  # Seconds, for a busy machine: a test that passes never waits for it.
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["fastdp", "torch.distributed.fsdp", "torch._dynamo", "pytest"])
+# Imported once for all processes.
+_context.set_forkserver_preload(
+    ["fastdp", "torch.distributed.fsdp", "torch._dynamo", "dp_accounting", "pytest"]
+)
 
 
 def _serve(rank, size, store, pipe):

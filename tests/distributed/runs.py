@@ -5,15 +5,45 @@ import copy
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.utils.data import DataLoader, TensorDataset
 
+import fastdp
 from tests.distributed.pair import from_all
 from tests.training import records
 from tests.truth import loop, wavy_losses
 
 # For each step and rank, the sizes of its physical batches. Unequal sizes probe unequally often.
 UNEVEN = [([], [5]), ([2], [9]), ([3, 0, 1], [0]), ([11], [2, 2]), ([], []), ([4], [4])]
+
+
+def private(model, bound=1.0, noise=0.0, *, clipper=None, **options):
+    clipper = clipper or fastdp.Clipper(model, bound)
+    sgd = torch.optim.SGD(model.parameters(), lr=0.5)
+    return fastdp.DPOptimizer(sgd, clipper, noise, 8, **options)
+
+
+def tokens(size):
+    return torch.randint(11, (size, 6))
+
+
+def rows(size):
+    return torch.randn(size, 4, dtype=torch.float64)
+
+
+def cpu_mesh():
+    return DeviceMesh.from_group(dist.group.WORLD, "cpu")
+
+
+def sharded(model, units=None, mesh=None, **options):
+    """By default each child with parameters is a unit, and so is the model."""
+    if units is None:
+        units = [child for child in model.children() if list(child.parameters())]
+    for unit in (*units, model):
+        fully_shard(unit, mesh=mesh or cpu_mesh(), **options)
+    return model
 
 
 def whole(tensor):

@@ -25,24 +25,13 @@ from tests.distributed.runs import (
     assert_trains_like_loop,
     flat,
     numbered_loader,
+    private,
     reference_step,
+    rows,
+    tokens,
 )
 from tests.training import make_private, records, small_model, train
 from tests.truth import every_layer, loop, wavy_losses
-
-
-def private(model, bound=1.0, noise=0.0, *, clipper=None, **options):
-    clipper = clipper or fastdp.Clipper(model, bound)
-    sgd = torch.optim.SGD(model.parameters(), lr=0.5)
-    return fastdp.DPOptimizer(sgd, clipper, noise, 8, **options)
-
-
-def tokens(size):
-    return torch.randint(11, (size, 6))
-
-
-def rows(size):
-    return torch.randn(size, 4, dtype=torch.float64)
 
 
 @pytest.mark.parametrize(
@@ -212,6 +201,7 @@ def test_a_group_of_one_trains_on_its_own():
         "max_grad_norm",
         "rates",
         "records",
+        "budgets",
         "pipeline",
     ],
 )
@@ -222,6 +212,7 @@ def test_ranks_that_disagree_are_refused(cause):
     model[0].bias.data += 1e-9 * (odd == "weights")
     model[0].bias.requires_grad_(odd != "pipeline")
     engine, model, optimizer, loader = make_private(
+        fastdp.PrivacyEngine(budget=(9.0, 1e-5) if odd == "budgets" else None),
         model=model,
         loader=DataLoader(records(120 - (odd == "records")), batch_size=30),
         noise_multiplier=1 + (odd == "noise multipliers"),

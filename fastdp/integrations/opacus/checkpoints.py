@@ -7,10 +7,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from fastdp.integrations.opacus.grad_sample import GradSampleModule
 from fastdp.nn.replicas import is_wrapper
 from fastdp.privacy.accountant import Accountant, read_runs
+from fastdp.privacy.gathering import sharded_for, sharded_like
 
 MODULE_KEY, ACCOUNTANT_KEY = "module_state_dict", "privacy_accountant_state_dict"
 _WRAPPERS = ("_module", "module")
@@ -62,6 +64,7 @@ def restore(
         with contextlib.ExitStack() as undo:
             module, weights = _fitted(checkpoint[MODULE_KEY], module)
             before = module.state_dict()
+            weights = sharded_like(weights, before)
             for name, value in before.items():
                 before[name] = value.to("cpu", copy=True) if isinstance(value, Tensor) else value
             undo.callback(module.load_state_dict, before)
@@ -69,7 +72,10 @@ def restore(
             for key, target in others.items():
                 if target is not None and states[key]:
                     undo.callback(target.load_state_dict, target.state_dict())
-                    target.load_state_dict(states[key])
+                    state = states[key]
+                    if isinstance(target, Optimizer):
+                        state = sharded_for(state, target)
+                    target.load_state_dict(state)
             accountant.load_state_dict(checkpoint[ACCOUNTANT_KEY])
             undo.pop_all()
     except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:

@@ -10,25 +10,28 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from fastdp.clipper import Clipper
-from fastdp.clipping.bounds import ADAPTIVE, Bounds
+from fastdp.clipping.bounds import ADAPTIVE, FLAT, Bounds
 from fastdp.clipping.ranks import check_group
 from fastdp.errors import FastDPError
 from fastdp.integrations.opacus.checkpoints import ACCOUNTANT_KEY, MODULE_KEY, restore
 from fastdp.integrations.opacus.criterion import PerSampleCriterion, check_criterion
 from fastdp.integrations.opacus.grad_sample import GradSampleHooks, GradSampleModule
 from fastdp.nn.convert import check_model
+from fastdp.nn.fsdp import sharded_modules
 from fastdp.nn.replicas import is_wrapper
 from fastdp.nn.validator import ModuleValidator
 from fastdp.ops.checks import positive
 from fastdp.privacy import checkpoint
 from fastdp.privacy.accountant import Accountant
 from fastdp.privacy.adaptive import AdaptiveBound
+from fastdp.privacy.gathering import save_gathered
 from fastdp.privacy.loader import PoissonLoader, disjoint_loader, source_of
 from fastdp.privacy.optimizer import DPOptimizer, check_inner
 from fastdp.privacy.schedules import Schedule
 
-# Opacus's ways to the same per-sample gradients. Only "ghost" changes what is returned.
-_MODES = ("hooks", "functorch", "ew", "ghost")
+# Opacus's ways to the same per-sample gradients. The ghost modes change what is returned.
+_GHOST_MODES = ("ghost", "ghost_fsdp")
+_MODES = ("hooks", "functorch", "ew", "hooks_fsdp", *_GHOST_MODES)
 _CLIPPER_OPTIONS = ("schedule", "loss_scale", "routes")
 _ADAPTIVE_OPTIONS = {
     "target_unclipped_quantile": "quantile",
@@ -114,7 +117,7 @@ class PrivacyEngine:
         _check_options(kwargs, grad_sample_mode, batch_first)
         _check_parameters(module, optimizer)
         positive("noise_multiplier", noise_multiplier, or_zero=True)
-        if grad_sample_mode == "ghost":
+        if grad_sample_mode in _GHOST_MODES:
             criterion = nn.CrossEntropyLoss() if criterion is None else criterion
             check_criterion(criterion, loss_reduction)
         if check_group(process_group) is None and is_wrapper(module):
@@ -126,6 +129,8 @@ class PrivacyEngine:
         seed = self._seed(noise_generator)
         if adaptive is not None:
             adaptive.split(noise_multiplier, divisor)
+        if clipping == FLAT and sharded_modules(module):
+            kwargs.setdefault("schedule", "two_pass")
 
         clipper = Clipper(
             module, max_grad_norm, clipping=clipping, loss_reduction=loss_reduction, **kwargs
@@ -147,7 +152,7 @@ class PrivacyEngine:
             if wrap_model
             else GradSampleHooks(module, clipper)
         )
-        if grad_sample_mode == "ghost":
+        if grad_sample_mode in _GHOST_MODES:
             return wrapped, private, PerSampleCriterion(criterion, private, loss_reduction), loader
         return wrapped, private, loader
 
@@ -215,7 +220,10 @@ class PrivacyEngine:
         module_state_dict_kwargs: dict[str, Any] | None = None,
         torch_save_kwargs: dict[str, Any] | None = None,
     ) -> None:
-        """Writes the states, the spent budget and `checkpoint_dict` to one file, atomically."""
+        """Writes the states, the spent budget and `checkpoint_dict` to one file, atomically.
+
+        Any one replica can do so. For a sharded model, call it on every rank.
+        """
         parts = _parts(optimizer, noise_scheduler, grad_clip_scheduler)
         states = {
             **(checkpoint_dict or {}),
@@ -223,7 +231,7 @@ class PrivacyEngine:
             ACCOUNTANT_KEY: self.accountant.state_dict(),
             **{key: part.state_dict() for key, part in parts.items() if part is not None},
         }
-        checkpoint.save(states, path, torch_save_kwargs or {})
+        save_gathered(states, path, torch_save_kwargs or {})
 
     def load_checkpoint(
         self,
@@ -292,7 +300,7 @@ def _check_options(others: dict[str, Any], mode: str, batch_first: bool) -> None
         raise TypeError(f"make_private does not support {', '.join(unknown)}")
     if mode not in _MODES:
         raise ValueError(f"grad_sample_mode must be one of {_MODES}, not {mode!r}")
-    if not batch_first and mode != "ghost":
+    if not batch_first and mode not in _GHOST_MODES:
         raise FastDPError(
             "batch_first=False is not supported for a scalar loss, whose samples are taken from "
             "the first axis of the model's input. Transpose inside the model, or use "

@@ -1,0 +1,80 @@
+"""The clipped sums of a sharded model: whole for a moment, then added to each rank's shard."""
+
+import weakref
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from fastdp.clipping.phases import Phases
+from fastdp.clipping.ranks import Ranks
+from fastdp.clipping.slots import ShardedSlot, Slot
+from fastdp.clipping.sums import GradientSums
+from fastdp.kernels.numerics import wide
+
+
+def _shard_shape(slot: ShardedSlot, ranks: int) -> torch.Size:
+    """That of the first shard, which the last ones may fall short of."""
+    shape = list(slot.stored.shape)
+    shape[slot.axis] = -(-shape[slot.axis] // ranks)
+    return torch.Size(shape)
+
+
+def _deal(total: Tensor, axis: int, rows: Tensor) -> None:
+    """Copies shard r of `total` into `rows[r]`."""
+    total, rows = total.movedim(axis, 0), rows.movedim(axis + 1, 1)
+    length = rows.shape[1]
+    full, rest = divmod(len(total), length)
+    rows[:full].copy_(total[: full * length].unflatten(0, (full, length)))
+    if rest:
+        rows[full, :rest].copy_(total[full * length :])
+
+
+class ShardedSums(GradientSums):
+    def __init__(self, phases: Phases, ranks: Ranks) -> None:
+        super().__init__(phases)
+        self._ranks = ranks
+        # The full-size sums of this rank's samples that wait for their unit to be reduced.
+        self.pending: dict[Slot, Tensor] = {}
+        # How many reductions a `.grad` holds, as long as it is that tensor in that version.
+        self._reductions: dict[Slot, tuple[weakref.ref[Tensor], int, int]] = {}
+
+    def _so_far(self, slot: Slot) -> Tensor | None:
+        return self.pending.get(slot) if isinstance(slot, ShardedSlot) else self.total(slot)
+
+    def _set(self, slot: Slot, total: Tensor, *, final: bool = False) -> None:
+        if isinstance(slot, ShardedSlot):
+            self.pending[slot] = total
+        else:
+            self.publish(slot, total, final=final)
+
+    def reduce(self, slots: Sequence[ShardedSlot]) -> None:
+        """A collective. It sums in the wide dtype, and a rank with nothing pending adds zeros."""
+        slots = [slot for slot in slots if slot.stored.requires_grad and slot.stored.numel()]
+        if not slots:
+            return
+        shapes = [_shard_shape(slot, self._ranks.size) for slot in slots]
+        sizes = [shape.numel() for shape in shapes]
+        device, dtype = slots[0].parameter.device, wide(slots[0].stored.dtype)
+        rows = torch.zeros(self._ranks.size, sum(sizes), device=device, dtype=dtype)
+        for slot, shape, part in zip(slots, shapes, rows.split(sizes, 1), strict=True):
+            if slot in self.pending:
+                _deal(self.pending.pop(slot), slot.axis, part.unflatten(1, shape))
+        parts = self._ranks.own_row_of_sum(rows).split(sizes)
+        for slot, shape, part in zip(slots, shapes, parts, strict=True):
+            local = slot.local
+            part = part.view(shape).narrow(slot.axis, 0, local.shape[slot.axis]).to(local.device)
+            (earlier,), total = self.reductions([slot]), self.total(slot)
+            self.publish(slot, part.clone() if total is None else total.add_(part))
+            grad = slot.stored.grad
+            assert grad is not None
+            self._reductions[slot] = weakref.ref(grad), grad._version, earlier + 1
+
+    def reductions(self, slots: Iterable[Slot]) -> list[int]:
+        """They differ between ranks if only some of those have cleared their shards."""
+        counts = []
+        for slot in slots:
+            grad, seen = slot.stored.grad, self._reductions.get(slot)
+            known = seen and grad is not None and seen[0]() is grad and seen[1] == grad._version
+            counts.append(seen[2] if seen and known else 0)
+        return counts

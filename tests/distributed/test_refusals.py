@@ -1,0 +1,83 @@
+"""The kinds of parallelism that are refused by name."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel
+
+import fastdp
+from fastdp import FastDPError
+from tests.distributed.pair import on_two_ranks
+from tests.distributed.runs import cpu_mesh, private, rows, sharded
+from tests.training import small_model
+from tests.truth import wavy_losses
+
+
+@on_two_ranks
+def test_other_clipping_under_fsdp():
+    model = sharded(small_model())
+    for clipping in ("flat", "automatic", "adaptive"):
+        schedule = "one_pass" if clipping == "flat" else "two_pass"
+        with pytest.raises(FastDPError, match=f"FSDP2.*{clipping}.*{schedule}"):
+            fastdp.Clipper(model, 1.0, clipping=clipping, schedule=schedule)
+    assert fastdp.ModuleValidator.is_valid(model)
+
+
+@on_two_ranks
+def test_sharding_after_the_clipper():
+    model = small_model()
+    clipper = fastdp.Clipper(model, 1.0, schedule="two_pass")
+    with pytest.raises(FastDPError, match="Shard the model first"):
+        clipper.backward(wavy_losses(sharded(model), rows(2)))
+
+
+@on_two_ranks
+def test_ranks_that_shard_different_models():
+    model = small_model()
+    model[0].bias.requires_grad_(dist.get_rank() == 0)
+    with pytest.raises(FastDPError, match="different models"):
+        fastdp.Clipper(sharded(model), 1.0, schedule="two_pass")
+
+
+@on_two_ranks
+def test_hybrid_replicas_with_different_weights():
+    torch.manual_seed(dist.get_rank())
+    mesh = init_device_mesh("cpu", (2, 1), mesh_dim_names=("copies", "shards"))
+    model = sharded(nn.Linear(2, 2), mesh=mesh)
+    with pytest.raises(FastDPError, match="different weights"):
+        private(model, clipper=fastdp.Clipper(model, 1.0, schedule="two_pass")).step()
+
+
+@on_two_ranks
+def test_fsdp1():
+    model = FullyShardedDataParallel(small_model(), device_id=torch.device("cpu"))
+    with pytest.raises(FastDPError, match="FSDP1"):
+        fastdp.Clipper(model, 1.0)
+
+
+@on_two_ranks
+def test_tensor_parallelism():
+    from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+
+    model = parallelize_module(small_model(), cpu_mesh(), {"2": ColwiseParallel()})
+    with pytest.raises(FastDPError, match="Tensor and pipeline"):
+        fastdp.Clipper(model, 1.0)
+    mesh = init_device_mesh("cpu", (1, 2), mesh_dim_names=("data", "tensor"))
+    model = parallelize_module(small_model(), mesh["tensor"], {"2": ColwiseParallel()})
+    with pytest.raises(FastDPError, match="Tensor and pipeline"):
+        fastdp.Clipper(sharded(model, mesh=mesh["data"]), 1.0, schedule="two_pass")
+
+
+@on_two_ranks
+def test_pipeline_parallelism():
+    from torch.distributed.pipelining import PipelineStage
+
+    model = small_model()
+    fastdp.Clipper(model, 1.0)
+    stage = PipelineStage(model, dist.get_rank(), 2, torch.device("cpu"))
+    with pytest.raises(FastDPError, match="PipelineStage"):
+        stage.submod(rows(2))
+    with pytest.raises(FastDPError, match="PipelineStage"):
+        fastdp.Clipper(model, 1.0)
