@@ -1,0 +1,291 @@
+"""A `Trainer` whose every step is one Poisson draw, clipped per record, with noise."""
+
+import functools
+import json
+import math
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate.utils.memory import clear_device_cache
+from torch import Tensor, nn
+from transformers import Seq2SeqTrainer, Trainer
+from transformers.trainer_utils import seed_worker
+from transformers.utils import is_datasets_available
+
+from fastdp.clipping.bounds import Bounds
+from fastdp.errors import FastDPError
+from fastdp.integrations.huggingface import setups
+from fastdp.integrations.huggingface.task_losses import (
+    check_against_model,
+    model_inputs,
+    task_losses,
+)
+from fastdp.integrations.parts import Part, PartLoader
+from fastdp.integrations.private_run import PrivateRun
+from fastdp.privacy.accountant import Accountant
+from fastdp.privacy.adaptive import AdaptiveBound
+
+PRIVACY_FILE = "privacy.json"
+# Takes the place of fp16's GradScaler.
+_FP16_LOSS_SCALE = 1024.0
+_RECORDS_CHECKED = 4
+
+
+class DPTrainer(Trainer):
+    """`transformers.Trainer` with DP-SGD. Other arguments are the `Trainer`'s.
+
+    A step draws each record with one probability, for an expected
+    `per_device_train_batch_size * gradient_accumulation_steps * world_size` records at most. The
+    weights are (ε, δ)-private for adding or removing one record. The logged loss is not private.
+
+    Args:
+        target_delta: δ, for the target and for the ε in the logs.
+        target_epsilon: The noise is chosen so that the last step ends just under it.
+        noise_multiplier: σ, instead of a target.
+        max_grad_norm: The bound on each record's gradient, by default `args.max_grad_norm`.
+        sample_rate: By default, one over the steps in an ordinary epoch.
+        accountant: "pld" or "rdp".
+        adaptive: How the bound moves under `clipping="adaptive"`.
+        clipper_options: For `fastdp.Clipper`, such as `clipping`, `schedule` and `loss_scale`.
+    """
+
+    def __init__(
+        self,
+        *trainer_args: Any,
+        target_delta: float,
+        target_epsilon: float | None = None,
+        noise_multiplier: float | None = None,
+        max_grad_norm: Bounds | None = None,
+        sample_rate: float | None = None,
+        accountant: str = "pld",
+        adaptive: AdaptiveBound | None = None,
+        clipper_options: Mapping[str, Any] | None = None,
+        **trainer_kwargs: Any,
+    ) -> None:
+        super().__init__(*trainer_args, **trainer_kwargs)
+        self._run = PrivateRun(
+            target_epsilon=target_epsilon,
+            noise_multiplier=noise_multiplier,
+            target_delta=target_delta,
+            max_grad_norm=self.args.max_grad_norm if max_grad_norm is None else max_grad_norm,
+            sample_rate=sample_rate,
+            accountant=accountant,
+            adaptive=adaptive,
+            clipper_options=clipper_options,
+        )
+        setups.check_trainer(self)
+
+    @property
+    def epsilon(self) -> float:
+        """ε so far at `target_delta`, with the steps of any checkpoint that was resumed."""
+        return self._run.epsilon
+
+    @property
+    def noise_multiplier(self) -> float | None:
+        """σ. Under `target_epsilon` it is None until training starts."""
+        return self._run.noise_multiplier
+
+    @property
+    def accountant(self) -> Accountant:
+        return self._run.accountant
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        setups.check_trainer(self)
+        # It would have scaled gradients clipped, and skip steps because of the data.
+        self.accelerator.scaler = None
+        try:
+            return super().train(*args, **kwargs)
+        finally:
+            if self._run.optimizer is not None:
+                self._optimizer_holder().optimizer = self._run.optimizer.original_optimizer
+                self._run.stop()
+
+    def get_train_dataloader(self) -> Any:
+        """Physical batches of at most `per_device_train_batch_size` records."""
+        args, dataset, collate = self.args, self.train_dataset, self.data_collator
+        if dataset is None:
+            raise ValueError("Training needs a train_dataset")
+        if _is_arrow_dataset(dataset):
+            dataset = self._remove_unused_columns(dataset, description="training")
+        else:
+            collate = self._get_collator_with_removed_columns(collate, description="training")
+        workers, limit = args.dataloader_num_workers, args.per_device_train_batch_size
+        settings = {
+            "collate_fn": collate,
+            "num_workers": workers,
+            "pin_memory": args.dataloader_pin_memory,
+            "persistent_workers": args.dataloader_persistent_workers,
+            "multiprocessing_context": args.dataloader_multiprocessing_context,
+            "prefetch_factor": args.dataloader_prefetch_factor,
+            "in_order": args.dataloader_in_order,
+            "worker_init_fn": functools.partial(
+                seed_worker, num_workers=workers, rank=args.process_index
+            ),
+        }
+        return PartLoader(
+            dataset,
+            self.get_total_train_batch_size(args),
+            args.gradient_accumulation_steps,
+            lambda _, rows: math.ceil(rows / limit),
+            self._run.sample_rate,
+            settings,
+        )
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        """Draws are independent, so there is nothing to skip."""
+        return dataloader
+
+    def get_batch_samples(
+        self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
+    ) -> tuple[list[Any], None]:
+        """Deals one draw's physical batches out to the `num_batches` calls of `training_step`."""
+        batches = []
+        for batch in epoch_iterator:
+            if self._loader.part.rows:
+                batches.append((self._loader.part, batch))
+            if self._loader.part.ends_draw:
+                break
+        if batches:
+            self._draw_loss = torch.zeros((), device=device)
+        return [batches[call::num_batches] for call in range(num_batches)], None
+
+    def training_step(
+        self, model: nn.Module, inputs: list[tuple[Part, Any]], num_items_in_batch: None = None
+    ) -> Tensor:
+        """Adds the clipped gradients of some of a draw's physical batches."""
+        clipper = self._run.clipper
+        model.train()
+        self._optimizer_holder().train()
+        for part, batch in inputs:
+            setups.check_padding(batch)
+            with self.compute_loss_context_manager():
+                # Not through DDP, whose forward would wait for ranks that have fewer batches.
+                losses = self.compute_loss(self.model, self._prepare_inputs(batch))
+            if not isinstance(losses, Tensor) or losses.dim() == 0:
+                raise FastDPError(
+                    "compute_loss and compute_loss_func must return one loss per record, of shape "
+                    "[B], not their mean: a mean over the batch's tokens lets one record change "
+                    "the gradients of the others. See fastdp.losses."
+                )
+            part.check_losses(len(losses))
+            clipper.backward(losses)
+            self._draw_loss += losses.detach().sum().to(self._draw_loss) / part.draw_rows
+        every = self.args.torch_empty_cache_steps
+        if every is not None and self.state.global_step % every == 0:
+            clear_device_cache()
+        # The draw's mean is logged once. An empty draw repeats the one before it.
+        return self._draw_loss * self.accelerator.sync_gradients
+
+    def compute_loss(
+        self,
+        model: nn.Module,
+        inputs: dict[str, Any],
+        return_outputs: bool = False,
+        num_items_in_batch: Tensor | int | None = None,
+    ) -> Any:
+        """One loss per record, `[B]`, which depends on that record alone."""
+        unwrapped = self.accelerator.unwrap_model(model)
+        outputs = model(**model_inputs(unwrapped, inputs))
+        if self.compute_loss_func is None:
+            losses = task_losses(unwrapped, outputs, inputs, self.args.label_smoothing_factor)
+        else:
+            losses = self.compute_loss_func(outputs, inputs.get("labels"), num_items_in_batch=None)
+        return (losses, outputs) if return_outputs else losses
+
+    def floating_point_ops(self, inputs: Any) -> int:
+        """The count would give the sizes of the batches away."""
+        return 0
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        logs["epsilon"] = self.epsilon
+        super().log(logs, start_time)
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """Also writes the spent budget. It comes first, so that no weights are saved without it."""
+        if self.args.should_save:
+            folder = Path(output_dir or self.args.output_dir or ".")
+            folder.mkdir(parents=True, exist_ok=True)
+            state = {"epsilon": self.epsilon, "delta": self._run.delta, **self._run.state_dict()}
+            partial = folder / f"{PRIVACY_FILE}.partial"
+            partial.write_text(json.dumps(state, indent=2) + "\n", encoding="utf-8")
+            partial.replace(folder / PRIVACY_FILE)
+        super().save_model(output_dir, _internal_call)
+
+    def _load_from_checkpoint(
+        self, resume_from_checkpoint: str, model: nn.Module | None = None
+    ) -> None:
+        path = Path(resume_from_checkpoint, PRIVACY_FILE)
+        if path.parent.is_dir() and not path.is_file():
+            raise FastDPError(
+                f"{path} is missing, so the checkpoint's ε is unknown. To start from weights that "
+                "are public, load them with from_pretrained instead."
+            )
+        try:
+            self._run.load_state_dict(json.loads(path.read_text(encoding="utf-8-sig")))
+        except (OSError, ValueError) as error:
+            raise ValueError(f"Cannot resume from {path}: {error}") from error
+        super()._load_from_checkpoint(resume_from_checkpoint, model)
+
+    def _prepare_for_training(self, max_steps: int, train_dataloader: Any, *args: Any) -> Any:
+        if not isinstance(train_dataloader, PartLoader):
+            raise FastDPError(
+                "get_train_dataloader was overridden, so the batches are not Poisson samples and "
+                "no ε holds for them. Pass train_dataset and data_collator instead."
+            )
+        prepared = super()._prepare_for_training(max_steps, train_dataloader, *args)
+        self._loader = train_dataloader
+        self._draw_loss = torch.zeros((), device=self.args.device)
+        if self.state.global_step < max_steps:
+            self._start(max_steps)
+        return prepared
+
+    def _start(self, max_steps: int) -> None:
+        defaults: dict[str, Any] = {}
+        if self.accelerator.mixed_precision == "fp16":
+            defaults["loss_scale"] = _FP16_LOSS_SCALE
+        if getattr(self.model, "is_activation_checkpointing", False):
+            defaults["schedule"] = "two_pass"  # One pass would hold every layer's activations.
+        holder = self._optimizer_holder()
+        inner = holder.optimizer
+        holder.optimizer = self._run.start(
+            self.model, inner, self._loader, self.state.global_step, max_steps, **defaults
+        )
+        for mode in ("train", "eval"):  # Schedule-free optimizers have them.
+            if hasattr(inner, mode):
+                setattr(holder.optimizer, mode, getattr(inner, mode))
+        if self.compute_loss_func is None and type(self).compute_loss is DPTrainer.compute_loss:
+            self.model.eval()
+            batches = self._loader.single_records(_RECORDS_CHECKED)
+            check_against_model(self.model, map(self._prepare_inputs, batches))
+
+    def _optimizer_holder(self) -> Any:
+        """Accelerate's innermost wrapper, which schedulers and callbacks go on holding."""
+        holder: Any = self.optimizer
+        while hasattr(holder.optimizer, "optimizer"):
+            holder = holder.optimizer
+        return holder
+
+    def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
+        # From the last checkpoint of a finished run, the stock loop would take one more step.
+        if self.state.global_step < self.state.max_steps:
+            super()._run_epoch(*args, **kwargs)
+
+    def _clip_grad_norm(self, model: nn.Module) -> None:
+        """Each record is clipped already, and their sum must stay as it is."""
+
+    def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> None:
+        """The sum has no noise yet, so its norm is kept out of the logs."""
+
+
+class DPSeq2SeqTrainer(DPTrainer, Seq2SeqTrainer):
+    """`DPTrainer` with the evaluation by generation of `transformers.Seq2SeqTrainer`."""
+
+
+def _is_arrow_dataset(dataset: Any) -> bool:
+    if not is_datasets_available():
+        return False
+    import datasets
+
+    return isinstance(dataset, datasets.Dataset)

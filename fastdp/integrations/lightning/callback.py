@@ -1,0 +1,232 @@
+"""A callback that makes an ordinary `LightningModule` train with DP-SGD."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from lightning.fabric.utilities.data import _auto_add_worker_init_fn
+from lightning.pytorch import Callback, LightningModule, Trainer
+from torch import Tensor
+
+from fastdp.clipping.bounds import Bounds
+from fastdp.errors import FastDPError
+from fastdp.integrations.lightning.setups import check_fit, check_loader, refusal
+from fastdp.integrations.parts import PartLoader
+from fastdp.integrations.private_run import PrivateRun
+from fastdp.privacy.accountant import Accountant
+from fastdp.privacy.adaptive import AdaptiveBound
+from fastdp.privacy.loader import _plain, settings_of
+
+
+@contextlib.contextmanager
+def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Shadows a method on one object."""
+    earlier = {name: vars(owner)[name]} if name in vars(owner) else {}
+    vars(owner)[name] = value
+    try:
+        yield
+    finally:
+        vars(owner).pop(name, None)
+        vars(owner).update(earlier)
+
+
+def _step_as_forward(module: LightningModule, *args: Any, **kwargs: Any) -> Any:
+    """Runs `training_step` inside a call of the module, which is what the clipper watches."""
+    with contextlib.ExitStack() as redirection:
+
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            redirection.close()  # The step may call the real forward.
+            return module.training_step(*args, **kwargs)
+
+        redirection.enter_context(_replaced(module, "forward", forward))
+        return module(*args, **kwargs)
+
+
+class DPCallback(Callback):
+    """Samples Poisson batches, clips each record's gradient, adds noise and accounts for ε.
+
+    A step draws each record with one probability, for an expected
+    `batch_size * accumulate_grad_batches * world_size` records at most. `training_step` returns
+    one loss per record, or a plain mean of them. The weights are (ε, δ)-private for adding or
+    removing one record. What the module logs is not private.
+
+    Args:
+        target_delta: δ, for the target and for the ε in the logs.
+        target_epsilon: The noise is chosen so that the last step ends just under it.
+        noise_multiplier: σ, instead of a target.
+        max_grad_norm: The bound on each record's gradient.
+        sample_rate: By default, one over the steps in an ordinary epoch.
+        accountant: "pld" or "rdp".
+        adaptive: How the bound moves under `clipping="adaptive"`.
+        clipper_options: For `fastdp.Clipper`, such as `clipping`, `schedule` and `loss_scale`.
+    """
+
+    def __init__(
+        self,
+        *,
+        target_delta: float,
+        target_epsilon: float | None = None,
+        noise_multiplier: float | None = None,
+        max_grad_norm: Bounds = 1.0,
+        sample_rate: float | None = None,
+        accountant: str = "pld",
+        adaptive: AdaptiveBound | None = None,
+        clipper_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._run = PrivateRun(
+            target_epsilon=target_epsilon,
+            noise_multiplier=noise_multiplier,
+            target_delta=target_delta,
+            max_grad_norm=max_grad_norm,
+            sample_rate=sample_rate,
+            accountant=accountant,
+            adaptive=adaptive,
+            clipper_options=clipper_options,
+        )
+        # Undoes all that one fit has changed.
+        self._changes = contextlib.ExitStack()
+        self._loader: PartLoader | None = None
+        # From `training_step`, before Lightning divides it by `accumulate_grad_batches`.
+        self._loss: Tensor | None = None
+
+    @property
+    def epsilon(self) -> float:
+        """ε so far at `target_delta`, with the steps of any checkpoint that was resumed."""
+        return self._run.epsilon
+
+    @property
+    def noise_multiplier(self) -> float | None:
+        """σ. Under `target_epsilon` it is None until training starts."""
+        return self._run.noise_multiplier
+
+    @property
+    def accountant(self) -> Accountant:
+        return self._run.accountant
+
+    @property
+    def state_key(self) -> str:
+        """The same in a subclass, so that it finds the spent budget."""
+        return "fastdp"
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._run.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._run.load_state_dict(state_dict)
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage != "fit":
+            return
+        check_fit(trainer, pl_module)
+        # All three are in place before anything can train, and refuse to until it is private.
+        source = trainer.fit_loop._data_source
+        for owner, name, replacement in (
+            (source, "dataloader", functools.partial(self._poisson, trainer, source.dataloader)),
+            (trainer.strategy, "training_step", functools.partial(self._training_step, trainer)),
+            (trainer.precision_plugin, "backward", self._backward),
+        ):
+            self._changes.enter_context(_replaced(owner, name, replacement))
+        self._changes.callback(self._run.stop)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """By now the loader exists, and any checkpoint has been restored."""
+        check_fit(trainer, pl_module)
+        loader = self._loader_in_use(trainer)
+        if trainer.num_training_batches % loader.accumulation:
+            raise refusal(
+                f"epochs cut to {trainer.num_training_batches} batches, which ends them within a "
+                f"step. Make limit_train_batches a multiple of {loader.accumulation}"
+            )
+        # Lightning stands a mock in for an optimizer that is missing.
+        optimizers = [one for one in trainer.optimizers if type(one).__name__ != "_MockOptimizer"]
+        if len(optimizers) != 1:
+            raise refusal(f"{len(optimizers)} optimizers. Return one from configure_optimizers")
+        planned = trainer.estimated_stepping_batches
+        trainer.optimizers = [
+            self._run.start(pl_module, optimizers[0], loader, trainer.global_step, planned)
+        ]
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        # Computing ε takes longer than many steps do.
+        stepped = self._loader_in_use(trainer).part.ends_draw
+        if stepped and trainer.loggers and trainer._logger_connector.should_update_logs:
+            self._log_epsilon(trainer, pl_module)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._log_epsilon(trainer, pl_module)
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage == "fit":
+            self._changes.close()
+            self._loader = self._loss = None
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        self.teardown(trainer, pl_module, "fit")
+
+    def _log_epsilon(self, trainer: Trainer, module: LightningModule) -> None:
+        if not trainer.barebones:
+            # Every rank has the same value, which a mean over ranks or batches leaves as it is.
+            module.log("epsilon", self.epsilon, prog_bar=True, batch_size=1, sync_dist=True)
+
+    def _poisson(self, trainer: Trainer, ordinary_loader: Any) -> PartLoader:
+        loader, accumulation = ordinary_loader(), trainer.accumulate_grad_batches
+        check_loader(loader)
+        _auto_add_worker_init_fn(loader, trainer.global_rank)
+        progress = trainer.fit_loop.epoch_loop.batch_progress
+
+        def parts(draw: int, rows: int) -> int:
+            # A checkpoint from within a step leaves fewer batches until Lightning's next one.
+            return accumulation - (progress.current.ready % accumulation if draw == 0 else 0)
+
+        self._loader = PartLoader(
+            loader.dataset,
+            _plain(loader).batch_size * accumulation * trainer.world_size,
+            accumulation,
+            parts,
+            self._run.sample_rate,
+            settings_of(loader),
+        )
+        return self._loader
+
+    def _loader_in_use(self, trainer: Trainer) -> PartLoader:
+        loader = self._loader
+        if loader is None or loader is not trainer.train_dataloader:
+            raise refusal("a training loader that was replaced: ε needs its Poisson batches")
+        if trainer.accumulate_grad_batches != loader.accumulation:
+            raise refusal("an accumulate_grad_batches that changes during the fit")
+        return loader
+
+    def _training_step(self, trainer: Trainer, *args: Any, **kwargs: Any) -> Any:
+        """Gives Lightning the scalar that it expects. DDP's wrapper has no part in the step."""
+        part = self._loader_in_use(trainer).part
+        if len(trainer.optimizers) != 1 or trainer.optimizers[0] is not self._run.optimizer:
+            raise refusal("an optimizer that was replaced during the fit, and adds no noise")
+        with trainer.precision_plugin.train_step_context():
+            output = _step_as_forward(trainer.lightning_module, *args, **kwargs)
+        loss = output.get("loss") if isinstance(output, Mapping) else output
+        if not isinstance(loss, Tensor):
+            raise refusal(
+                "a training_step that returns no loss, as skipping a batch depends on the data. "
+                "Give a record that should not count a loss of zero"
+            )
+        if loss.dim() and part.rows:
+            part.check_losses(len(loss))
+        # A stand-in for an empty batch keeps the hooks and the ranks in step, and adds nothing.
+        self._loss = loss if part.rows else None
+        mean = loss.detach().mean()
+        return {**output, "loss": mean} if isinstance(output, Mapping) else mean
+
+    def _backward(self, *_: Any, **__: Any) -> None:
+        loss, self._loss = self._loss, None
+        if loss is None:
+            return
+        if loss.dim():
+            self._run.clipper.backward(loss)
+            return
+        try:
+            loss.backward()
+        except FastDPError as error:
+            raise FastDPError(
+                f"{error} Under Lightning, training_step may return the losses [B] themselves."
+            ) from error

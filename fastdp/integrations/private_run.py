@@ -1,0 +1,181 @@
+"""What every trainer needs to be private: its settings, its budget, its set-up and removal."""
+
+import inspect
+import math
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from fastdp.clipper import Clipper
+from fastdp.clipping.bounds import ADAPTIVE, Bounds
+from fastdp.errors import FastDPError
+from fastdp.integrations.parts import PartLoader
+from fastdp.ops.checks import positive
+from fastdp.privacy.accountant import Accountant, probability
+from fastdp.privacy.adaptive import AdaptiveBound
+from fastdp.privacy.optimizer import DPOptimizer, check_inner
+
+_STATE_VERSION = 1
+
+
+class PrivateRun:
+    """Keeps one budget over any number of calls to a trainer, and over its checkpoints."""
+
+    def __init__(
+        self,
+        *,
+        target_epsilon: float | None,
+        noise_multiplier: float | None,
+        target_delta: float,
+        max_grad_norm: Bounds,
+        sample_rate: float | None,
+        accountant: str,
+        adaptive: AdaptiveBound | None,
+        clipper_options: Mapping[str, Any] | None,
+    ) -> None:
+        if (target_epsilon is None) == (noise_multiplier is None):
+            raise ValueError("Give either target_epsilon or noise_multiplier, and not both")
+        self.delta, budget = probability("target_delta", target_delta), None
+        if target_epsilon is not None:
+            budget = positive("target_epsilon", target_epsilon), self.delta
+        if noise_multiplier is not None:
+            positive("noise_multiplier", noise_multiplier, or_zero=True)
+        if sample_rate is not None:
+            probability("sample_rate", sample_rate, or_one=True)
+        if isinstance(max_grad_norm, int | float):
+            positive("max_grad_norm", max_grad_norm)
+        self._options = dict(clipper_options or {})
+        try:
+            inspect.signature(Clipper).bind(None, max_grad_norm, **self._options)
+        except TypeError as error:
+            raise TypeError(f"clipper_options do not suit fastdp.Clipper: {error}") from None
+        self.accountant = Accountant(accountant, budget=budget)
+        self.target_epsilon, self.noise_multiplier = target_epsilon, noise_multiplier
+        self.sample_rate, self._max_grad_norm, self._adaptive = sample_rate, max_grad_norm, adaptive
+        # Set between `start` and `stop`.
+        self.optimizer: DPOptimizer | None = None
+        # Where adaptive clipping has moved the bound to.
+        self._adapted_bound: float | None = None
+        self._known_epsilon: tuple[Any, float] = ((), 0.0)
+
+    @property
+    def epsilon(self) -> float:
+        history = self.accountant.history
+        if history != self._known_epsilon[0]:
+            self._known_epsilon = history, float(self.accountant.get_epsilon(self.delta))
+        return self._known_epsilon[1]
+
+    @property
+    def clipper(self) -> Clipper:
+        if self.optimizer is None:
+            raise FastDPError("A training step came while private training was not set up")
+        return self.optimizer.clipper
+
+    def start(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer,
+        loader: PartLoader,
+        steps_done: int,
+        steps_planned: float,
+        **clipper_defaults: Any,
+    ) -> DPOptimizer:
+        """Attaches a clipper, and returns the optimizer that takes the place of the given one."""
+        check_inner(optimizer)
+        if steps_done > len(self.accountant):
+            raise FastDPError(
+                f"Training resumes at step {steps_done}, but only {len(self.accountant)} steps are "
+                "accounted, so the checkpoint is not from private training and its ε is unknown. "
+                "To start from weights that are public, load them into the model instead."
+            )
+        noise = self._noise_for(loader.draws.sample_rate, steps_planned - steps_done)
+        clipper = Clipper(model, self._max_grad_norm, **{**clipper_defaults, **self._options})
+        try:
+            if self._adapted_bound is not None and self._adapts:
+                clipper.max_grad_norm = self._adapted_bound
+            private = DPOptimizer(
+                optimizer, clipper, noise, loader.expected_batch_size, adaptive=self._adaptive
+            )
+            model.zero_grad()
+            private.account(loader.draws, self.accountant)
+        except BaseException:
+            clipper.remove()
+            raise
+        self._steps_seen = len(self.accountant)
+        self._guard = optimizer.register_step_pre_hook(self._refuse_step_without_noise)
+        self.optimizer, self.noise_multiplier, self._model = private, noise, model
+        return private
+
+    def stop(self) -> None:
+        """Leaves an ordinary model, with no sum in it that has had no noise."""
+        if self.optimizer is not None:
+            self._adapted_bound = self._bound_to_keep()
+            self._model.zero_grad()
+            self.optimizer.clipper.remove()
+            self._guard.remove()
+            self.optimizer = None
+            del self._model, self._guard
+
+    def state_dict(self) -> dict[str, Any]:
+        """Plain values only, which suit JSON and `torch.load(weights_only=True)`."""
+        return {
+            "version": _STATE_VERSION,
+            "accountant": self.accountant.state_dict(),
+            "adapted_bound": self._bound_to_keep(),
+        }
+
+    def load_state_dict(self, state: Any) -> None:
+        if not isinstance(state, Mapping) or state.get("version") != _STATE_VERSION:
+            raise ValueError("The privacy state is damaged, or from a newer fastdp")
+        bound = state.get("adapted_bound")
+        if bound is not None and not (isinstance(bound, float) and 0 < bound < math.inf):
+            raise ValueError(f"The privacy state has a damaged bound: {bound!r}")
+        self.accountant.load_state_dict(state.get("accountant", {}))
+        self._adapted_bound = bound
+
+    @property
+    def _adapts(self) -> bool:
+        return self._options.get("clipping") == ADAPTIVE
+
+    def _bound_to_keep(self) -> float | None:
+        if self.optimizer is not None and self._adapts:
+            return self.optimizer.max_grad_norm
+        return self._adapted_bound
+
+    def _noise_for(self, sample_rate: float, steps: float) -> float:
+        if self.target_epsilon is None:
+            assert self.noise_multiplier is not None
+            return self.noise_multiplier
+        if not 0 < steps < math.inf:
+            raise ValueError(
+                "target_epsilon needs a known number of steps. Set max_steps or a number of "
+                "epochs, or give noise_multiplier instead."
+            )
+        noise = self.accountant.calibrate(
+            target_epsilon=self.target_epsilon,
+            target_delta=self.delta,
+            sample_rate=sample_rate,
+            steps=int(steps),
+        )
+        history = self.accountant.history
+        if history and noise > 2 * history[-1].noise_multiplier:
+            warnings.warn(
+                f"ε={self.epsilon:.3g} of target_epsilon={self.target_epsilon:g} is spent already, "
+                f"so {int(steps)} more steps need a noise multiplier of {noise:.3g}, up from "
+                f"{history[-1].noise_multiplier:.3g}. Raise the target to train on usefully.",
+                stacklevel=2,
+            )
+        return noise
+
+    def _refuse_step_without_noise(self, *_: Any) -> None:
+        """The private optimizer has each step accounted just before the inner one takes it."""
+        steps, seen = len(self.accountant), self._steps_seen
+        if steps == seen:
+            raise FastDPError(
+                "The plain optimizer was stepped directly, which would apply gradients without "
+                "noise. Step the optimizer that the trainer passes to its hooks."
+            )
+        self._steps_seen = steps
