@@ -18,18 +18,45 @@ struct OneLane {
 };
 
 template <int kBits, class Words>
+FASTDP_INLINE Words rotate(Words words) {
+#if defined(__AVX2__) && !defined(__AVX512F__) && !defined(__clang__)
+  // AVX2 has no rotation, but whole bytes take one shuffle instead of two shifts and an or.
+  if constexpr (sizeof(Words) == 32 && kBits % 8 == 0) {
+    typedef uint8_t Bytes __attribute__((vector_size(32)));
+    Bytes order{};
+    for (int i = 0; i < 32; ++i) order[i] = i / 4 * 4 + (i + 4 - kBits / 8) % 4;
+    return bit_cast<Words>(__builtin_shuffle(bit_cast<Bytes>(words), order));
+  }
+#endif
+  return (words << kBits) | (words >> (32 - kBits));
+}
+
+template <int kBits, class Words>
 FASTDP_INLINE void add_xor_rotate(Words& total, Words addend, Words& target) {
   total += addend;
   target ^= total;
-  target = (target << kBits) | (target >> (32 - kBits));
+  target = rotate<kBits>(target);
 }
 
-template <class Words>
-FASTDP_INLINE void quarter_round(Words& a, Words& b, Words& c, Words& d) {
-  add_xor_rotate<16>(a, b, d);
-  add_xor_rotate<12>(c, d, b);
-  add_xor_rotate<8>(a, b, d);
-  add_xor_rotate<7>(c, d, b);
+// Four quarter rounds, on columns or with kShift = 1 on diagonals. Those of a pair are interleaved,
+// which gives a CPU independent work and still fits 16 registers.
+template <int kShift, class Words>
+FASTDP_INLINE void chacha_round(Words (&x)[16]) {
+  FASTDP_UNROLL
+  for (int first = 0; first < 4; first += 2) {
+    FASTDP_UNROLL
+    for (int step = 0; step < 4; ++step) {
+      FASTDP_UNROLL
+      for (int i = first; i < first + 2; ++i) {
+        Words &a = x[i], &b = x[4 + (i + kShift) % 4];
+        Words &c = x[8 + (i + 2 * kShift) % 4], &d = x[12 + (i + 3 * kShift) % 4];
+        if (step == 0) add_xor_rotate<16>(a, b, d);
+        if (step == 1) add_xor_rotate<12>(c, d, b);
+        if (step == 2) add_xor_rotate<8>(a, b, d);
+        if (step == 3) add_xor_rotate<7>(c, d, b);
+      }
+    }
+  }
 }
 
 // The keystream of the blocks numbered `block` (below 16) of a tile.
@@ -48,12 +75,8 @@ FASTDP_INLINE void chacha20(const NoiseStream& stream, uint64_t tile, Words bloc
   FASTDP_UNROLL
   for (int w = 0; w < 16; ++w) x[w] = start[w];
   for (int round = 0; round < 20; round += 2) {
-    FASTDP_UNROLL
-    for (int i = 0; i < 4; ++i) quarter_round(x[i], x[4 + i], x[8 + i], x[12 + i]);
-    FASTDP_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      quarter_round(x[i], x[4 + (i + 1) % 4], x[8 + (i + 2) % 4], x[12 + (i + 3) % 4]);
-    }
+    chacha_round<0>(x);
+    chacha_round<1>(x);
   }
   FASTDP_UNROLL
   for (int w = 0; w < 16; ++w) x[w] += start[w];
