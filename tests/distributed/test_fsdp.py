@@ -128,6 +128,15 @@ def test_pruned_probes_and_zero_weights():
 
 
 @on_two_ranks
+def test_a_weight_is_zero_only_if_all_its_shards_are():
+    model = nn.Sequential(nn.Linear(4, 2, bias=False), nn.Linear(2, 2, bias=False)).double()
+    model[0].weight.data[1] = model[1].weight.data[:] = 0
+    clipper = two_pass(sharded(model)).clipper
+    clipper.backward(wavy_losses(model, rows(2)))
+    assert [slot.is_zero() for slot in clipper._slots] == [False, True]
+
+
+@on_two_ranks
 def test_ranks_may_take_different_paths():
     def forward(m, x):
         return m.head(torch.stack([(m.left if row[0] > 0 else m.right)(row[None])[0] for row in x]))
