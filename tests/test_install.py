@@ -60,6 +60,7 @@ def test_the_readme_example_runs_on_compiled_kernels(source, repository, tmp_pat
     report = "print(fastdp.ops.backends.last_used['add_noise'], fastdp.__file__)"
     output = run(sys.executable, "-c", example + report, cwd=tmp_path, PYTHONPATH=target)
     assert "3.weight   ghost" in output
+    assert 1.5 < float(re.search(r"epsilon: (.*)", output)[1]) < 2.5
     assert output.splitlines()[-1].startswith(f"native {target}")
 
 

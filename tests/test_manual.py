@@ -1,0 +1,45 @@
+"""The manual's snippets run as they stand, and its links lead somewhere."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+import fastdp
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def snippets(page):
+    return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+# Those of distributed.md need several processes: tests/distributed runs them.
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if snippets(p) and p.stem != "distributed"], ids=lambda p: p.stem
+)
+def test_the_snippets_of_a_page_run_in_order(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {"__name__": "__main__"}
+    for snippet in snippets(page):
+        exec(compile(snippet, page.name, "exec"), names)
+    assert any("fastdp" in snippet for snippet in snippets(page))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+def test_every_public_name_is_listed():
+    listed = set(re.findall(r"`(\w+)`", (ROOT / "docs/api.md").read_text()))
+    assert set(fastdp.__all__) <= listed
