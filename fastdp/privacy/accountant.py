@@ -1,5 +1,6 @@
 """Keeps the steps taken on one dataset, and says what they cost."""
 
+import copy
 import dataclasses
 import hashlib
 import math
@@ -98,6 +99,10 @@ class Accountant:
         self._run = uuid.uuid4().hex
         self._runs: dict[str, list[Steps]] = {}
         self._allowance = _Allowance()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A copy takes steps of its own, which merging must not mistake for the original's."""
+        vars(self).update(copy.deepcopy(state), _run=uuid.uuid4().hex)
 
     def mechanism(self) -> str:
         return self._mechanism

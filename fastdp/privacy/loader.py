@@ -124,7 +124,7 @@ class PoissonLoader(NotingLoader):
         process_group: Any = None,
     ) -> "PoissonLoader":
         """Keeps the loader's settings. The rate is `1 / len(data_loader)` unless it is given."""
-        batches = _plain(data_loader)
+        batches = checked_batches(data_loader)
         loader = cls(
             data_loader.dataset,
             sample_rate=1 / len(batches) if sample_rate is None else sample_rate,
@@ -137,7 +137,7 @@ class PoissonLoader(NotingLoader):
         return loader
 
 
-def _plain(loader: DataLoader) -> Any:
+def checked_batches(loader: DataLoader) -> Any:
     if not isinstance(loader, DataLoader):
         raise TypeError(f"data_loader must be a DataLoader, not {type(loader).__name__}")
     batches = plain_batches(loader.batch_sampler, _records(loader.dataset))
@@ -148,6 +148,6 @@ def _plain(loader: DataLoader) -> Any:
 
 def disjoint_loader(loader: DataLoader, process_group: Any = None) -> NotingLoader:
     """The same batches as `loader`, to be accounted without amplification."""
-    sampler = DisjointSampler(_plain(loader), _records(loader.dataset))
+    sampler = DisjointSampler(checked_batches(loader), _records(loader.dataset))
     sampler.process_group = check_group(process_group)
     return NotingLoader(loader.dataset, sampler, **settings_of(loader))

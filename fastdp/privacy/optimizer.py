@@ -1,5 +1,6 @@
 """Adds noise to the clipped sum and divides it, then steps an ordinary optimizer."""
 
+import json
 import math
 import weakref
 from collections.abc import Callable
@@ -20,13 +21,15 @@ from fastdp.errors import FastDPError
 from fastdp.kernels.numerics import wide
 from fastdp.ops.checks import positive
 from fastdp.ops.noise import check_seed
-from fastdp.privacy.accountant import Accountant
+from fastdp.privacy.accountant import Accountant, read_runs
 from fastdp.privacy.adaptive import AdaptiveBound, UnclippedCount
 from fastdp.privacy.ledger import Ledger
 from fastdp.privacy.loader import source_of
 from fastdp.privacy.team import Team
 
 _STATE_KEY, _STATE_VERSION = "fastdp", 1
+# The ids of the inner optimizers that a DPOptimizer is stepping.
+_stepping: set[int] = set()
 
 
 def check_inner(optimizer: Optimizer) -> None:
@@ -99,6 +102,8 @@ class DPOptimizer(Optimizer):
         self._team = Team(clipper, process_group)
         self._count = UnclippedCount(clipper)
         self._ledger: Ledger | None = None
+        # Accountants' states that were loaded before there was one to give them to.
+        self._spent: list[dict[str, Any]] = []
         self._step_hook: Callable[[DPOptimizer], None] | None = None
         # The noise is the sum of this many Gaussians.
         self._noise_draws = 1
@@ -149,7 +154,19 @@ class DPOptimizer(Optimizer):
             )
         if self._ledger is not None:
             self._ledger.abandon_draw()
+        else:
+            guard = weakref.WeakMethod(self._refuse_bypass)
+            self._inner.register_step_pre_hook(lambda *_: (method := guard()) and method())
         self._ledger = Ledger(self._clipper, source, accountant)
+        while self._spent:
+            accountant.load_state_dict(self._spent.pop())
+
+    def _refuse_bypass(self) -> None:
+        if id(self._inner) not in _stepping and self._clipper._attachment is not None:
+            raise FastDPError(
+                "The inner optimizer was stepped directly, which adds no noise and is not "
+                "accounted. Call step() on the DPOptimizer, as returned by make_private."
+            )
 
     def attach_step_hook(self, fn: Callable[["DPOptimizer"], None]) -> None:
         """`fn(optimizer)` runs when `.grad` has its noise, just before the inner step."""
@@ -207,7 +224,11 @@ class DPOptimizer(Optimizer):
         with phases.span(STEP):
             if self._step_hook is not None:
                 self._step_hook(self)
-            self._inner.step()
+            _stepping.add(id(self._inner))
+            try:
+                self._inner.step()
+            finally:
+                _stepping.discard(id(self._inner))
         return loss
 
     def _optimized(self) -> set[int]:
@@ -334,10 +355,13 @@ class DPOptimizer(Optimizer):
         self._inner.add_param_group(param_group)
 
     def state_dict(self) -> dict[str, Any]:
-        """The inner optimizer's state, and the step count, so that seeded noise never repeats."""
+        """The inner optimizer's state, and what a resumed run needs to count every step."""
         own: dict[str, Any] = {"version": _STATE_VERSION, "steps": self._steps}
         if self._adaptive is not None:
             own["max_grad_norm"] = self.max_grad_norm
+        if self._ledger is not None:
+            # As one string, since distributed checkpoints need the same keys in every state.
+            own["accountant"] = json.dumps(self._ledger.accountant.state_dict())
         return {**self._inner.state_dict(), _STATE_KEY: own}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -351,7 +375,13 @@ class DPOptimizer(Optimizer):
         bound = own.get("max_grad_norm", self.max_grad_norm)
         if not isinstance(bound, float) or not 0 < bound < math.inf:
             raise ValueError(f"state_dict has a damaged bound: {bound!r}")
+        spent = [json.loads(own["accountant"])] if "accountant" in own else []
+        for state in spent:
+            read_runs(state)
         self._inner.load_state_dict(inner)
+        self._spent += spent
+        while self._spent and self._ledger is not None:
+            self._ledger.accountant.load_state_dict(self._spent.pop())
         self._team.compare_next()
         if self._adaptive is not None:
             self.max_grad_norm = bound

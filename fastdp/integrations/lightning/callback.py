@@ -16,7 +16,7 @@ from fastdp.integrations.parts import PartLoader
 from fastdp.integrations.private_run import PrivateRun
 from fastdp.privacy.accountant import Accountant
 from fastdp.privacy.adaptive import AdaptiveBound
-from fastdp.privacy.loader import _plain, settings_of
+from fastdp.privacy.loader import checked_batches, settings_of
 
 
 @contextlib.contextmanager
@@ -181,7 +181,7 @@ class DPCallback(Callback):
 
         self._loader = PartLoader(
             loader.dataset,
-            _plain(loader).batch_size * accumulation * trainer.world_size,
+            checked_batches(loader).batch_size * accumulation * trainer.world_size,
             accumulation,
             parts,
             self._run.sample_rate,

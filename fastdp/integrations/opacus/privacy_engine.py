@@ -231,6 +231,8 @@ class PrivacyEngine:
             ACCOUNTANT_KEY: self.accountant.state_dict(),
             **{key: part.state_dict() for key, part in parts.items() if part is not None},
         }
+        # It has a key of its own, from which it is loaded only once all else has fitted.
+        states.get("optimizer_state_dict", {}).get("fastdp", {}).pop("accountant", None)
         save_gathered(states, path, torch_save_kwargs or {})
 
     def load_checkpoint(
