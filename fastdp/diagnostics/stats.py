@@ -14,6 +14,7 @@ from fastdp.clipping.slots import Slot
 from fastdp.diagnostics.columns import counted, paragraph
 from fastdp.diagnostics.handles import clipper_of, clips
 from fastdp.diagnostics.sample_norms import NOT_PRIVATE, last_measured, sample_norms
+from fastdp.errors import FastDPError
 from fastdp.kernels.numerics import wide
 
 
@@ -36,14 +37,15 @@ class GradientStats:
     samples: int
     non_finite: int
     clipped_fraction: float
-    grad_norm: float
+    grad_norm: float | None
     unclipped_grad_norm: float | None
 
     def __repr__(self) -> str:
         before = self.unclipped_grad_norm
         return paragraph(
             f"{counted(self.samples, 'sample')}, {self.clipped_fraction:.1%} clipped, "
-            f"{self.non_finite:,} not finite. The norm of .grad is {self.grad_norm:.4g}"
+            f"{self.non_finite:,} not finite"
+            + ("" if self.grad_norm is None else f". The norm of .grad is {self.grad_norm:.4g}")
             + ("" if before is None else f", and {before:.4g} without clipping")
             + f". {NOT_PRIVATE}"
         )
@@ -92,6 +94,8 @@ def track_unclipped_norm(clipper: Any, enabled: bool = True) -> None:
     That takes a second sum, with the time and memory of the first.
     """
     found = clipper_of(clipper)
+    if enabled and found._sharding is not None:
+        raise FastDPError("Under FSDP2 no rank holds a whole sum, so its norm cannot be tracked.")
     tap = found._sums.tap
     if isinstance(tap, _UnclippedSums) and not enabled:
         found._observers.remove(tap.before_backward)
@@ -113,7 +117,7 @@ def gradient_stats(clipper: Any) -> GradientStats:
     each = sample_norms(found, measured)
     finite, non_finite = int(each.finite.sum()), int(each.non_finite.sum())
     clipped = int((each.least_bounds[each.finite] > measured.bound).sum())
-    grad_norm = _total_norm(slot.parameter.grad for slot in found._slots)
+    grad_norm = None if found._sharding else _total_norm(slot.grad for slot in found._slots)
     unclipped = tap.norm() if isinstance(tap, _UnclippedSums) else None
     return GradientStats(
         norms=each.norms,

@@ -81,3 +81,15 @@ def test_pipeline_parallelism():
         stage.submod(rows(2))
     with pytest.raises(FastDPError, match="PipelineStage"):
         fastdp.Clipper(model, 1.0)
+
+
+@on_two_ranks
+def test_the_norm_of_a_sum_that_is_sharded():
+    model = sharded(small_model())
+    clipper = fastdp.Clipper(model, 1.0, schedule="two_pass")
+    with pytest.raises(FastDPError, match="FSDP2"):
+        fastdp.track_unclipped_norm(clipper)
+    clipper.backward(wavy_losses(model, rows(2)))
+    stats = fastdp.gradient_stats(clipper)
+    assert (stats.samples, stats.grad_norm) == (2, None)
+    assert "2 samples" in repr(stats)
