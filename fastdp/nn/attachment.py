@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from fastdp.clipping.site import Port, compiled_channels
+from fastdp.clipping.compiled import Port, compiled_channels
 from fastdp.nn import traced
 from fastdp.nn.inspection import forward_check
 from fastdp.nn.interception import Interceptor

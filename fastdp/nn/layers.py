@@ -7,7 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastdp.clipping import rules
-from fastdp.clipping.site import run_site, sites_are_made
+from fastdp.clipping.compiled import run_compiled_site
+from fastdp.clipping.ruled import run_site
+from fastdp.clipping.site import sites_are_made
 from fastdp.kernels.numerics import wide
 from fastdp.nn import traced
 from fastdp.nn.origins import mark_data
@@ -67,7 +69,10 @@ class DPLayer(nn.Module):
     ) -> Tensor:
         unbatched = input.dim() == self._sample_axes()
         x = self._prepared(input[None] if unbatched else input)
-        output = run_site(port, self._rule(x), x, weight, bias, on_data)
+        if torch.compiler.is_compiling():
+            output = run_compiled_site(port, self._rule(x), x, weight, bias)
+        else:
+            output = run_site(port.channel, self._rule(x), x, weight, bias, on_data)
         return output[0] if unbatched else output
 
 

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from fastdp.clipping import expansion, rules
 from fastdp.clipping.merging import Part
-from fastdp.clipping.site import LEAF, run_site
+from fastdp.clipping.ruled import run_site
+from fastdp.clipping.site import LEAF
 from fastdp.nn.origins import DATA, WEIGHT, mark_data, mark_weight, origin
 
 

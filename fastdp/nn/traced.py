@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fastdp.clipping import rules
-from fastdp.clipping.site import Port, run_site, sites_are_made
+from fastdp.clipping.compiled import Port, run_compiled_site
+from fastdp.clipping.site import sites_are_made
 
 # Makes `[n, *weight.shape]`, by way of a site, given n.
 Copies = Callable[[int], Tensor]
@@ -55,7 +56,7 @@ class TracedInterceptor(TorchFunctionMode):
         name = self._name(value)
         if name is not None:
             rule, port = rules.CopiesRule(), self.port
-            return lambda n: run_site(
+            return lambda n: run_compiled_site(
                 port, rule, value.detach().new_empty(n, 0), value, None, names=(name, "")
             )
         return getattr(value, "_fastdp_copies", None)
@@ -67,7 +68,7 @@ class TracedInterceptor(TorchFunctionMode):
         if not (weight.requires_grad or (bias is not None and bias.requires_grad)):
             return None
         rule = rules.LinearRule(transposed)
-        return run_site(self.port, rule, x, weight, bias, names=(names[0], names[1]))
+        return run_compiled_site(self.port, rule, x, weight, bias, names=(names[0], names[1]))
 
     def _broadcast(self, weight: Tensor, copies: Copies, shape: torch.Size) -> Tensor:
         if weight.dim() == len(shape) and weight.shape[0] != 1:
