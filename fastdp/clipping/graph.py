@@ -4,6 +4,7 @@ import functools
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from fastdp.clipping.site import LEAF, SiteNode
@@ -48,6 +49,19 @@ def _axes_attributes(kind: object) -> list[str] | None:
     return [name for name in dir(kind) if name.startswith("_saved_dim")]
 
 
+def _indices_in_order(node: Any) -> tuple[bool, ...]:
+    """For each vector of integers that a compiled graph has saved, whether it counts up from zero.
+
+    Its nodes cannot be read. If it indexes rows, they lie in order only as long as it does.
+    """
+    if any(saved.unpack_hook for saved in node._raw_saved_tensors):
+        return ()  # To unpack a checkpoint's would run its forward again.
+    vectors = [
+        t for t in node.saved_tensors if t.dim() == 1 and t.dtype in (torch.int32, torch.int64)
+    ]
+    return tuple(bool((v == torch.arange(len(v), device=v.device)).all()) for v in vectors)
+
+
 def survey(root: Tensor) -> Survey:
     """A site is known by its key; any other node by its type and the axes that it works on."""
     if root.grad_fn is None:
@@ -67,6 +81,8 @@ def survey(root: Tensor) -> Survey:
                 if names is None:
                     kind = node.key
                     found.sites.append(node)
+                elif is_compiled(node):
+                    kind = (kind, _indices_in_order(node))
                 elif names:
                     kind = (kind, *[getattr(node, name) for name in names])
                 kinds[node] = kind

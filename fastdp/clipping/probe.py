@@ -245,9 +245,10 @@ class Prover:
         if not self._patterns[key] or any(len(reading.regular) != 1 for _, reading in found):
             return
         if max(reading.owners_seen for _, reading in found) > 1 and not any(
-            regrouping.follows(site, site.shape[reading.regular[0].axis])
+            regrouping.follows_compiled_graphs()
+            if isinstance(site, CompiledSite)
+            else regrouping.follows(site, site.shape[reading.regular[0].axis])
             for site, reading in found
-            if not isinstance(site, CompiledSite)
         ):
             self._proven.add(key)
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fastdp.clipping.graph import behind, operation
+from fastdp.clipping.graph import behind, is_compiled, operation
 from fastdp.clipping.site import SiteNode
 
 GATHERS = {"Index", "IndexSelect", "Gather", "Sort", "Topk", "Take", "Embedding"}
@@ -47,6 +47,15 @@ class Regrouping:
             for position, (child, output) in enumerate(node.next_functions):
                 self._users.setdefault(child, []).append((node, position, output))
         self._steady: set[tuple[Any, int, bool]] = set()
+
+    def follows_compiled_graphs(self) -> bool:
+        return any(
+            self.follows(node, output.shape[0])
+            for node in self._users
+            if is_compiled(node)
+            for output in node._input_metadata
+            if output.shape
+        )
 
     def follows(self, site: SiteNode, rows: int) -> bool:
         """Whether an axis of `rows` at the site is regrouped on its way to the losses."""

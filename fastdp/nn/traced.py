@@ -25,10 +25,16 @@ _ELEMENTWISE |= {
 }
 _ELEMENTWISE |= {"to", "float", "type", "contiguous"}
 _IN_PLACE = {"add_", "mul_", "__iadd__", "__imul__"}
+_WRITES = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__ipow__"}
+_WRITES |= {name for name in dir(Tensor) if name.endswith("_") and not name.startswith("_")}
+_WRITTEN = (
+    "fastdp: a tensor that is computed from parameters was changed in place, which torch.compile "
+    "hides from it. Compute a new tensor instead."
+)
 _RESHAPES = {"view", "reshape", "unsqueeze", "squeeze"}
 
 
-def note(weight: Tensor, copies: Copies) -> None:
+def note(weight: Tensor, copies: Copies | None) -> None:
     weight._fastdp_copies = copies  # type: ignore[attr-defined]
 
 
@@ -65,6 +71,8 @@ class TracedInterceptor(TorchFunctionMode):
         names = self._name(weight), "" if bias is None else self._name(bias)
         if names[0] is None or names[1] is None or weight.dim() != 2 or x.dim() < 2:
             return None
+        if bias is not None and bias.shape != (weight.shape[int(transposed)],):
+            return None
         if not (weight.requires_grad or (bias is not None and bias.requires_grad)):
             return None
         rule = rules.LinearRule(transposed)
@@ -74,7 +82,12 @@ class TracedInterceptor(TorchFunctionMode):
         if weight.dim() == len(shape) and weight.shape[0] != 1:
             return weight
         own = weight.shape[1:] if weight.dim() == len(shape) else weight.shape
-        return copies(shape[0]).reshape(shape[0], *[1] * (len(shape) - 1 - len(own)), *own)
+        made = copies(shape[0])
+        if not isinstance(weight, nn.Parameter):
+            # A write through a view, or by assignment, is not seen while tracing.
+            same = torch.isclose(made.detach()[:1], weight.detach(), 2e-2, 1e-6, equal_nan=True)
+            torch._assert_async(same.all(), _WRITTEN)
+        return made.reshape(shape[0], *[1] * (len(shape) - 1 - len(own)), *own)
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -85,6 +98,12 @@ class TracedInterceptor(TorchFunctionMode):
         if not torch.compiler.is_compiling() or not sites_are_made():
             return func(*args, **kwargs)
         name, result = getattr(func, "__name__", ""), None
+        if (
+            (name in _WRITES or kwargs.get("inplace"))
+            and args
+            and hasattr(args[0], "_fastdp_copies")
+        ):
+            note(args[0], None)
         if name == "addmm" and len(args) == 3 and not kwargs:
             result = self._linear(args[1], args[2], args[0], True)
         elif name in ("matmul", "__matmul__", "mm", "linear") and len(args) > 1 and not kwargs:
