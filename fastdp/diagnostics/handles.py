@@ -9,15 +9,13 @@ from torch import Tensor
 from fastdp.clipper import Clipper
 from fastdp.clipping.schedules import Job
 from fastdp.nn.replicas import unwrapped
+from fastdp.privacy.optimizer import wrapper_chain
 
 Result = TypeVar("Result")
 
 
 def clipper_of(source: Any) -> Clipper:
-    """Wrappers, such as Accelerate's and Lightning's, hold an optimizer as `.optimizer`."""
-    found = source
-    while isinstance(found, torch.optim.Optimizer) and hasattr(found, "optimizer"):
-        found = found.optimizer
+    found = wrapper_chain(source)[-1]
     found = getattr(unwrapped(found), "_clipper", found)
     if not isinstance(found, Clipper):
         raise TypeError(

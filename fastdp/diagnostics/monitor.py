@@ -11,6 +11,7 @@ from fastdp.clipping.phases import SUMS
 from fastdp.clipping.schedules import Job, Measured
 from fastdp.diagnostics.unowned import CompleteRecordPass
 from fastdp.errors import FastDPError
+from fastdp.nn.fsdp import sharded_modules
 
 
 class NormMonitor:
@@ -33,6 +34,10 @@ class NormMonitor:
         loss_reduction: str = "mean",
         extra_parameters: Iterable[Tensor] | Mapping[str, Tensor] = (),
     ) -> None:
+        if isinstance(model, nn.Module) and sharded_modules(model):
+            raise FastDPError(
+                "A NormMonitor does not support FSDP2. Monitor the unsharded model in one process."
+            )
         self._clipper = Clipper(
             model, 1.0, loss_reduction=loss_reduction, extra_parameters=extra_parameters
         )

@@ -16,21 +16,14 @@ from fastdp.diagnostics.handles import clipper_of
 from fastdp.diagnostics.timeline import OUTSIDE, Tally, Timeline
 from fastdp.errors import FastDPError
 from fastdp.nn.attachment import ModuleHook
-
-
-def _check_count(name: str, value: int) -> int:
-    if not isinstance(value, int) or isinstance(value, bool):
-        raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
-    if value < 0:
-        raise ValueError(f"{name} must not be negative, got {value}")
-    return value
+from fastdp.privacy.accountant import count
 
 
 class Profile:
     """What `fastdp.profile` returns. Print it for the tables."""
 
     def __init__(self, clipper: Any, warm_up: int) -> None:
-        self._clipper, self._warm_up = clipper_of(clipper), _check_count("warm_up", warm_up)
+        self._clipper, self._warm_up = clipper_of(clipper), count("warm_up", warm_up, least=0)
         self._timeline: Timeline | None = None
         self._final: dict[str, Any] | None = None
 
@@ -120,7 +113,7 @@ class Profile:
 
     def table(self, layers: int | None = 12) -> str:
         """The slowest `layers` have a row each, or all if it is None."""
-        limit = None if layers is None else _check_count("layers", layers)
+        limit = None if layers is None else count("layers", layers, least=0)
         return profile_text.describe(self.to_dict(), limit)
 
     def __repr__(self) -> str:

@@ -13,6 +13,11 @@ def is_sharded(kind: type) -> bool:
     return any(base.__name__ == "FSDPModule" for base in kind.__mro__)
 
 
+def is_dtensor(value: Any) -> bool:
+    """By name, since importing the class takes a second."""
+    return type(value).__name__ == "DTensor"
+
+
 def sharded_modules(model: nn.Module) -> list[Any]:
     return [module for module in model.modules() if is_sharded(type(module))]
 

@@ -10,7 +10,9 @@ from torch import Tensor
 
 from fastdp.clipping import outputs
 from fastdp.clipping.logits import summed_losses
+from fastdp.errors import FastDPError
 from fastdp.kernels.numerics import wide
+from fastdp.nn.fsdp import is_dtensor
 from fastdp.nn.origins import mark_data
 
 
@@ -87,6 +89,12 @@ def fused_cross_entropy(
     _check_options(reduction, label_smoothing)
     if not isinstance(weight, Tensor) or not isinstance(bias, Tensor | None):
         raise TypeError("weight and bias must be tensors, such as model.lm_head.weight")
+    if is_dtensor(weight) or is_dtensor(bias):
+        raise FastDPError(
+            "fused_cross_entropy got a weight or bias that is sharded (a DTensor). Under FSDP2, "
+            "call it inside the forward of the module that was sharded with them, where they are "
+            "gathered."
+        )
     if weight.shape[1:] != hidden.shape[-1:] or (
         bias is not None and bias.shape != weight.shape[:1]
     ):

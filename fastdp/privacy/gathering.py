@@ -9,12 +9,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from fastdp.clipping.ranks import Ranks
+from fastdp.nn.fsdp import is_dtensor
 from fastdp.privacy import checkpoint
-
-
-def _is_sharded(value: Any) -> bool:
-    """By name, since importing the class takes a second."""
-    return type(value).__name__ == "DTensor"
 
 
 def _changed(value: Any, change: Callable[[Any], Any]) -> Any:
@@ -26,7 +22,7 @@ def _changed(value: Any, change: Callable[[Any], Any]) -> Any:
         return changed
     if type(value) in (list, tuple):
         return type(value)(_changed(item, change) for item in value)
-    return change(value) if _is_sharded(value) else value
+    return change(value) if is_dtensor(value) else value
 
 
 def save_gathered(states: dict[str, Any], path: checkpoint.File, options: dict[str, Any]) -> None:
@@ -58,7 +54,7 @@ def save_gathered(states: dict[str, Any], path: checkpoint.File, options: dict[s
 
 def _shard(whole: Any, like: Any) -> Any:
     """Needs no communication. What does not fit is left for `load_state_dict` to refuse."""
-    if not (_is_sharded(like) and type(whole) is Tensor and whole.shape == like.shape):
+    if not (is_dtensor(like) and type(whole) is Tensor and whole.shape == like.shape):
         return whole
     from torch.distributed.tensor import distribute_tensor
 
@@ -68,7 +64,7 @@ def _shard(whole: Any, like: Any) -> Any:
 
 
 def sharded_like(weights: Mapping[str, Any], current: Mapping[str, Any]) -> Mapping[str, Any]:
-    if not any(map(_is_sharded, current.values())):
+    if not any(map(is_dtensor, current.values())):
         return weights
     sharded: Any = copy.copy(weights)
     sharded.update((name, _shard(value, current.get(name))) for name, value in weights.items())
@@ -77,7 +73,7 @@ def sharded_like(weights: Mapping[str, Any], current: Mapping[str, Any]) -> Mapp
 
 def sharded_for(state: dict[str, Any], optimizer: Optimizer) -> dict[str, Any]:
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    if not any(map(_is_sharded, parameters)):
+    if not any(map(is_dtensor, parameters)):
         return state
     numbers = [number for group in state["param_groups"] for number in group["params"]]
     by_number = dict(zip(numbers, parameters, strict=False))

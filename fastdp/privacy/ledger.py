@@ -9,6 +9,7 @@ from fastdp.clipper import Clipper
 from fastdp.clipping.ranks import Ranks
 from fastdp.errors import FastDPError
 from fastdp.privacy.accountant import Accountant
+from fastdp.privacy.records import records_digest
 from fastdp.privacy.sampling import Epoch, NotingSampler, PhysicalBatch
 
 
@@ -27,8 +28,12 @@ class Ledger:
     of an ordinary training loop does not lose them.
     """
 
-    def __init__(self, clipper: Clipper, source: NotingSampler, accountant: Accountant) -> None:
+    def __init__(
+        self, clipper: Clipper, source: NotingSampler, accountant: Accountant, dataset: object
+    ) -> None:
         self.source, self.accountant, self._clipper = source, accountant, clipper
+        # Taken now, as a collate function may later change the records that its rank draws.
+        self.records_digest = records_digest(dataset)
         # The epoch of the draw in progress, and the rows of its oldest batch that are in the sums.
         self._epoch: Epoch | None = None
         self._rows = 0

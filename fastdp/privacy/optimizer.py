@@ -157,7 +157,7 @@ class DPOptimizer(Optimizer):
         else:
             guard = weakref.WeakMethod(self._refuse_bypass)
             self._inner.register_step_pre_hook(lambda *_: (method := guard()) and method())
-        self._ledger = Ledger(self._clipper, source, accountant)
+        self._ledger = Ledger(self._clipper, source, accountant, data_loader.dataset)
         while self._spent:
             accountant.load_state_dict(self._spent.pop())
 
@@ -395,11 +395,17 @@ class DPOptimizer(Optimizer):
         )
 
 
+def wrapper_chain(optimizer: Any) -> list[Any]:
+    """Outermost first. Accelerate's and Lightning's wrappers hold the next as `.optimizer`."""
+    chain = [optimizer]
+    while hasattr(chain[-1], "optimizer") and not isinstance(chain[-1], torch.nn.Module):
+        chain.append(chain[-1].optimizer)
+    return chain
+
+
 def unwrap(optimizer: Optimizer) -> DPOptimizer:
     """Finds the `DPOptimizer` inside a wrapper, such as Accelerate's or Lightning's."""
-    found: Any = optimizer
-    while hasattr(found, "optimizer"):
-        found = found.optimizer
+    found = wrapper_chain(optimizer)[-1]
     if not isinstance(found, DPOptimizer):
         raise TypeError(f"optimizer must be a fastdp.DPOptimizer, not {type(optimizer).__name__}")
     return found

@@ -38,6 +38,7 @@ class _Report(NamedTuple):
     adaptive: float = 0
     sample_rate: float = 0
     records: float = 0
+    order: float = 0
     budget: float = 0
     accounted_steps: float = 0
     steps: float = 0
@@ -57,6 +58,10 @@ _DISAGREEMENTS = {
     "adaptive": f"settings for the adaptive bound. {_SAME_SETTINGS}",
     "sample_rate": f"sampling rates: {{}}. {_SAME_SETTINGS}",
     "records": "numbers of records: {}. Give every rank the whole dataset; the loader deals it.",
+    "order": (
+        "records, or hold them in different orders, so a record could be drawn twice. Give every "
+        "rank the same records in the same order: split and shuffle with one seed on all of them."
+    ),
     "budget": f"privacy budgets. {_SAME_SETTINGS}",
     "accounted_steps": f"numbers of accounted steps: {{}}. {_SAME_CHECKPOINT}",
     "steps": f"numbers of steps behind them: {{}}. {_SAME_CHECKPOINT}",
@@ -173,6 +178,7 @@ def _ledger_facts(ledger: Ledger | None) -> dict[str, float]:
     return {
         "sample_rate": ledger.source.sample_rate or 0,
         "records": ledger.source.num_samples,
+        "order": ledger.records_digest,
         "budget": digest(accountant._budget and (accountant._budget, accountant.mechanism())),
         "accounted_steps": len(accountant),
         "run": digest(accountant._run),

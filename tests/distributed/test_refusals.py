@@ -6,9 +6,11 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 import fastdp
 from fastdp import FastDPError
+from fastdp.losses import fused_cross_entropy
 from tests.distributed.pair import on_two_ranks
 from tests.distributed.runs import cpu_mesh, private, rows, sharded
 from tests.training import small_model
@@ -93,3 +95,43 @@ def test_the_norm_of_a_sum_that_is_sharded():
     stats = fastdp.gradient_stats(clipper)
     assert (stats.samples, stats.grad_norm) == (2, None)
     assert "2 samples" in repr(stats)
+
+
+@on_two_ranks
+def test_a_monitor_and_a_fused_loss_outside_the_forward_under_fsdp():
+    model = sharded(nn.Linear(2, 4))
+    with pytest.raises(FastDPError, match="NormMonitor does not support FSDP2"):
+        fastdp.NormMonitor(model)
+    with pytest.raises(FastDPError, match="inside the forward"):
+        fused_cross_entropy(torch.ones(3, 2), model.weight, torch.zeros(3, dtype=torch.long))
+
+
+class Augmented(TensorDataset):
+    def __getitem__(self, index):
+        return (self.tensors[0][index] + dist.get_rank(),)
+
+
+def datasets_in_the_order_of(seed):
+    order = torch.randperm(200, generator=torch.Generator().manual_seed(seed))
+    x = torch.arange(400.0).view(200, 2)
+    split = Subset(Augmented(x), order.tolist())
+    yield from (split, Subset(split, range(100)), ConcatDataset([TensorDataset(x), split]))
+    yield from (TensorDataset(x[order].bfloat16()), x[order].numpy())
+    yield [{"ids": [i, 1], "other": object()} for i in order.tolist()]
+
+
+@on_two_ranks
+def test_ranks_that_hold_the_records_in_different_orders():
+    def step(dataset):
+        torch.manual_seed(0)
+        optimizer = private(nn.parallel.DistributedDataParallel(small_model()))
+        loader = fastdp.PoissonLoader(dataset, sample_rate=1e-9, collate_fn=list)
+        optimizer.account(loader, fastdp.Accountant("rdp"))
+        assert next(iter(loader.batch_sampler)) == []
+        optimizer.step()
+
+    for dataset in datasets_in_the_order_of(0):
+        step(dataset)
+    for dataset in datasets_in_the_order_of(dist.get_rank()):
+        with pytest.raises(FastDPError, match="same records in the same order"):
+            step(dataset)

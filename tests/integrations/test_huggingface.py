@@ -239,7 +239,8 @@ def test_logs_hold_epsilon_and_the_mean_loss_but_no_norm_or_batch_size(tmp_path,
     script_draws(monkeypatch)
     args = {"learning_rate": 0.0, "eval_strategy": "epoch", "per_device_eval_batch_size": 5}
     trainer = make(tmp_path, model, args=args, noise_multiplier=2.0, eval_dataset=data)
-    trainer.train()
+    for entry in (trainer.train().metrics, *trainer.state.log_history):
+        assert "train_samples_per_second" not in entry
     assert logged(trainer, "epsilon") == [epsilon_of(2.0, 0.5, n) for n in (1, 2, 3, 4)]
     means = [losses[DRAWS[i]].mean().item() for i in (0, 0, 2, 3)]
     assert logged(trainer, "loss") == pytest.approx(means, rel=1e-5)

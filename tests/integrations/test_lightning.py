@@ -237,6 +237,35 @@ def test_a_checkpoint_without_its_budget_is_refused(finished, tmp_path):
         make(tmp_path)[0].fit(Tokens(), loader(), ckpt_path=tmp_path / "plain")
 
 
+@pytest.mark.parametrize("epochs", [1, 2])
+def test_a_checkpoint_from_ordinary_training_is_refused(epochs, tmp_path):
+    plain = make(tmp_path, max_epochs=1)[0]
+    plain.callbacks.clear()
+    plain.fit(ThroughParts(), loader())
+    plain.save_checkpoint(tmp_path / "plain")
+    trainer, callback = make(tmp_path, max_epochs=epochs)
+    if epochs == 2:  # Enough to pass for the checkpoint's steps.
+        callback.accountant.step(noise_multiplier=1.0, sample_rate=0.5, steps=10)
+    with pytest.raises(fastdp.FastDPError, match="holds no budget"):
+        trainer.fit(ThroughParts(), loader(), ckpt_path=tmp_path / "plain")
+
+
+def test_a_callback_from_the_module_keeps_its_budget(tmp_path):
+    class Configured(Scheduled):
+        def configure_callbacks(self):
+            return make(tmp_path, {"noise_multiplier": 1.0})[1]
+
+    trainer, module = make(tmp_path, max_epochs=1)[0], Configured()
+    for epochs in (1, 2):
+        trainer.fit_loop.max_epochs = epochs
+        trainer.fit(module, loader())
+        trainer.validate(module, loader(), verbose=False)
+        trainer.save_checkpoint(tmp_path / "saved")
+        resumed = make(tmp_path)[1]
+        resumed.load_state_dict(torch.load(tmp_path / "saved")["callbacks"]["fastdp"])
+        assert resumed.epsilon == pytest.approx(epsilon_of(1.0, 0.5, 2 * epochs))
+
+
 def test_fitting_again_adds_to_the_budget_and_testing_does_not(tmp_path):
     saver = pl.callbacks.ModelCheckpoint(tmp_path)
     trainer, callback = make(tmp_path, {"noise_multiplier": 1.0}, [saver], max_epochs=1)

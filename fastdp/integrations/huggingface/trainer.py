@@ -26,6 +26,7 @@ from fastdp.integrations.parts import Part, PartLoader
 from fastdp.integrations.private_run import PrivateRun
 from fastdp.privacy.accountant import Accountant
 from fastdp.privacy.adaptive import AdaptiveBound
+from fastdp.privacy.optimizer import wrapper_chain
 
 PRIVACY_FILE = "privacy.json"
 # Takes the place of fp16's GradScaler.
@@ -36,9 +37,10 @@ _RECORDS_CHECKED = 4
 class DPTrainer(Trainer):
     """`transformers.Trainer` with DP-SGD. Other arguments are the `Trainer`'s.
 
-    A step draws each record with one probability, for an expected
-    `per_device_train_batch_size * gradient_accumulation_steps * world_size` records at most. The
-    weights are (ε, δ)-private for adding or removing one record. The logged loss is not private.
+    A step draws each record with one probability, `sample_rate`, and divides the sum by
+    `per_device_train_batch_size * gradient_accumulation_steps * world_size`. At the default rate,
+    it draws at most that many on average. The weights are (ε, δ)-private for adding or removing
+    one record. The logged loss is not private.
 
     Args:
         target_delta: δ, for the target and for the ε in the logs.
@@ -199,6 +201,8 @@ class DPTrainer(Trainer):
         return 0
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        # It gives the dataset's size away. `train` returns this same dictionary as its metrics.
+        logs.pop("train_samples_per_second", None)
         logs["epsilon"] = self.epsilon
         super().log(logs, start_time)
 
@@ -262,10 +266,7 @@ class DPTrainer(Trainer):
 
     def _optimizer_holder(self) -> Any:
         """Accelerate's innermost wrapper, which schedulers and callbacks go on holding."""
-        holder: Any = self.optimizer
-        while hasattr(holder.optimizer, "optimizer"):
-            holder = holder.optimizer
-        return holder
+        return wrapper_chain(self.optimizer)[-2]
 
     def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
         # From the last checkpoint of a finished run, the stock loop would take one more step.

@@ -18,6 +18,9 @@ from fastdp.privacy.accountant import Accountant
 from fastdp.privacy.adaptive import AdaptiveBound
 from fastdp.privacy.loader import checked_batches, settings_of
 
+# The attribute in which a trainer keeps the run of its latest callback.
+_RUN = "_fastdp_run"
+
 
 @contextlib.contextmanager
 def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
@@ -46,10 +49,11 @@ def _step_as_forward(module: LightningModule, *args: Any, **kwargs: Any) -> Any:
 class DPCallback(Callback):
     """Samples Poisson batches, clips each record's gradient, adds noise and accounts for ε.
 
-    A step draws each record with one probability, for an expected
-    `batch_size * accumulate_grad_batches * world_size` records at most. `training_step` returns
-    one loss per record, or a plain mean of them. The weights are (ε, δ)-private for adding or
-    removing one record. What the module logs is not private.
+    A step draws each record with one probability, `sample_rate`, and divides the sum by
+    `batch_size * accumulate_grad_batches * world_size`. At the default rate, it draws at most that
+    many on average. `training_step` returns one loss per record, or a plain mean of them. The
+    weights are (ε, δ)-private for adding or removing one record. What the module logs is not
+    private.
 
     Args:
         target_delta: δ, for the target and for the ε in the logs.
@@ -115,7 +119,21 @@ class DPCallback(Callback):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._run.load_state_dict(state_dict)
 
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        if trainer.state.fn == "fit" and self.state_key not in checkpoint["callbacks"]:
+            raise refusal(
+                "a checkpoint that holds no budget: it is not from private training, and its ε is "
+                "unknown. To start from weights that are public, load them into the module instead"
+            )
+
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        # `configure_callbacks` makes a new callback for each fit, validation, test and prediction.
+        earlier = vars(trainer).get(_RUN, self._run)
+        if earlier is not self._run:
+            self._run.load_state_dict(earlier.state_dict())
+        vars(trainer)[_RUN] = self._run
         if stage != "fit":
             return
         check_fit(trainer, pl_module)
