@@ -18,7 +18,7 @@ from typing import Any
 from stages import FIGURES, Stage, run_stage
 
 ROOT = Path(__file__).resolve().parent.parent
-STAGES = ("build", "info", "check", "tests", "sanitizer", "kernels", "steps")
+STAGES = ("build", "info", "check", "tests", "sanitizer", "kernels", "steps", "transformers")
 LIMIT_SECONDS = 450
 FINE = ("passed", "skipped")
 _FIND_GPU = "import torch; print('%d%d' % torch.cuda.get_device_capability())"
@@ -72,6 +72,7 @@ def plan(architecture: str | None) -> dict[str, Stage]:
             "sanitizer": Stage([], "it needs a GPU"),
             "kernels": Stage([[*kernels, "--toy", "--repeats", "1"]]),
             "steps": Stage([[*steps, "tiny", "--repeats", "1", "--no-memory", "--peers"]]),
+            "transformers": Stage([], "its models need a GPU"),
         }
     # Most of the time of the checks and the tests goes to compiling, on one core each.
     workers = [] if _lacking("xdist") else ["-n", str(min(os.cpu_count() or 1, 12))]

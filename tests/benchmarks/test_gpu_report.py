@@ -55,7 +55,7 @@ def test_it_carries_on_and_resumes(gpu_report, tmp_path, monkeypatch):
     again = [
         name for name, one in stages_in(tmp_path / "emptied").items() if "second" in one["log"]
     ]
-    assert again == ["build", "kernels"] and len(stages_in(tmp_path / "reports")) == 7
+    assert again == ["build", "kernels"] and len(stages_in(tmp_path / "reports")) == 8
 
 
 def test_a_stage_is_stopped_at_its_limit(gpu_report, tmp_path):
@@ -78,7 +78,12 @@ def test_the_gpu_plan_leaves_out_what_is_not_installed(gpu_report, monkeypatch):
     monkeypatch.setattr(gpu_report.importlib.util, "find_spec", lambda name: None)
     plan = gpu_report.plan("90")
     assert tuple(plan) == gpu_report.STAGES
-    assert [name for name in plan if plan[name].skipped] == ["build", "tests", "sanitizer"]
+    assert [name for name in plan if plan[name].skipped] == [
+        "build",
+        "tests",
+        "sanitizer",
+        "transformers",
+    ]
     assert plan["build"].environment == {"FASTDP_CUDA_ARCHS": "90"}
     assert "resnet50" not in plan["steps"].commands[0]
 

@@ -1,4 +1,4 @@
-import importlib
+import importlib.util
 import json
 from pathlib import Path
 
@@ -16,8 +16,13 @@ CPU = torch.device("cpu")
 
 @pytest.fixture
 def kernels(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
-    return importlib.import_module("kernels")
+    folder = Path(__file__).parents[2] / "benchmarks"
+    monkeypatch.syspath_prepend(folder)
+    # By its path, since transformers brings a package of the same name.
+    spec = importlib.util.spec_from_file_location("kernel_benchmark", folder / "kernels.py")
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
 
 
 def toy_report(kernels, tmp_path, *options):

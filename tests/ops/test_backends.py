@@ -90,7 +90,7 @@ def test_a_cpu_takes_the_first_backend_that_accepts(monkeypatch):
     available("native", "cpu")
     monkeypatch.setattr(backends, "tuner", None)
     assert ghost_norms("cpu") == "native"
-    assert ghost_norms("cpu", rows=300) == "torch"
+    assert ghost_norms("cpu", rows=300, dtype=torch.bfloat16) == "torch"
     assert ghost_norms("cpu", dtype=torch.float64) == "torch"
 
 

@@ -3,6 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from fastdp.kernels import numerics
+from fastdp.kernels.native import panels
 from fastdp.kernels.reference import linear as reference
 
 
@@ -117,9 +118,19 @@ def test_leaves_long_sequences_and_float64(native):
 
 
 @pytest.mark.parametrize(
-    "shape", [(2, 1, 1, 1), (70, 1, 20, 50), (9, 23, 97, 7), (3, 2, 200, 33), (40, 3, 400, 130)]
+    "shape",
+    [
+        (2, 1, 1, 1),
+        (70, 1, 20, 50),
+        (9, 23, 97, 7),
+        (3, 2, 200, 33),
+        (40, 3, 400, 130),
+        (3, 150, 1100, 7),
+        (2, 150, 30, 430),
+    ],
 )
-def test_the_clipped_sum(native_cpu, dtype, shape):
+def test_the_clipped_sum(native_cpu, dtype, shape, monkeypatch):
+    monkeypatch.setattr(panels, "SMALL_WORK", 1 << 30)  # Also where it would not be the fastest.
     native, (samples, rows, d, p) = native_cpu, shape
     a, g = (native.randn(samples, rows, width, dtype=dtype) for width in (d, p))
     factors, start = native.randn(samples).abs(), native.randn(p, d)
