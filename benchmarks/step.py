@@ -24,7 +24,7 @@ from fastdp.ops import backends
 warnings.filterwarnings("ignore", "Full backward hook is firing")
 
 PEERS = [method for method in METHODS if method not in (BASELINE, FASTDP, FUSED)]
-CHECKED_SAMPLES = 4
+CHECKED_SAMPLES, PEER_REPEATS = 4, 3
 # Short steps are timed in bursts of about this many seconds, as a training loop runs them.
 BURST_SECONDS = 0.05
 
@@ -70,6 +70,8 @@ def _runnable(name: str, device: str, methods: list[str]) -> dict[str, Step]:
         try:
             step = METHODS[method](setup_for(name, device))
             step()
+            if method not in PEERS:
+                step()
         except (ImportError, RuntimeError, ValueError) as error:
             if method not in PEERS:
                 raise
@@ -80,7 +82,7 @@ def _runnable(name: str, device: str, methods: list[str]) -> dict[str, Step]:
 
 
 def step_seconds(steps: dict[str, Step], device: str, repeats: int) -> dict[str, float]:
-    rough = interleaved_medians(dict(steps), device, repeats=1, warm_up=1)
+    rough = interleaved_medians(dict(steps), device, repeats=1, warm_up=0)
     counts = {method: math.ceil(BURST_SECONDS / seconds) for method, seconds in rough.items()}
 
     def burst(method: str) -> Step:
@@ -120,13 +122,21 @@ def measure(
         # A deep fp32 network differs from float64 by this much where a ReLU's input is near zero.
         if not error < 1e-2:
             raise SystemExit(f"{name}: {method} is {error:.1e} away from the float64 loop")
-    methods = [method for method in METHODS if method in (BASELINE, *own, *peers)]
-    seconds = step_seconds(_runnable(name, device, methods), device, repeats)
+    # Slow peers take fewer turns, beside a baseline of their own.
+    timed = step_seconds(_runnable(name, device, [BASELINE, *own]), device, repeats)
+    ratios = {method: seconds / timed[BASELINE] for method, seconds in timed.items()}
+    if steps := _runnable(name, device, peers):
+        steps |= _runnable(name, device, [BASELINE])
+        turns = repeats if timed[BASELINE] < BURST_SECONDS / 10 else min(repeats, PEER_REPEATS)
+        others = step_seconds(steps, device, turns)
+        ratios |= {method: seconds / others[BASELINE] for method, seconds in others.items()}
+        timed = others | timed
+    del steps
     torch.cuda.empty_cache()
     rows: list[dict[str, Any]] = []
-    for method in seconds:
-        row = {"workload": name, "method": method, "seconds": seconds[method]}
-        row["time_ratio"] = seconds[method] / seconds[BASELINE]
+    for method in (method for method in METHODS if method in timed):
+        row = {"workload": name, "method": method, "seconds": timed[method]}
+        row["time_ratio"] = ratios[method]
         rows.append(row)
         if method in errors:
             row["error"] = errors[method]
@@ -160,7 +170,7 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(CPU_WORKLOADS))
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
-    parser.add_argument("--repeats", type=int, default=15)
+    parser.add_argument("--repeats", type=int, default=21)
     parser.add_argument("--no-memory", dest="memory", action="store_false")
     parser.add_argument("--json", type=Path, help="also write the figures to this file")
     parser.add_argument("--plot", type=Path, help="also draw them to this image")

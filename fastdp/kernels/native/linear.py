@@ -6,6 +6,7 @@ from torch import Tensor
 from fastdp.kernels.native import arguments, panels
 from fastdp.kernels.native.arguments import DTYPES, new_floats, rows
 from fastdp.kernels.native.extension import compiled
+from fastdp.kernels.pages import with_huge_pages
 
 # For any dtype and strides. On a GPU the whole Gram has to fit a thread's registers.
 MAX_CPU_ROWS, MAX_CUDA_ROWS = 16, 8
@@ -41,7 +42,7 @@ def accepts_sum(a: Tensor, g: Tensor, factors: Tensor, out: Tensor | None) -> bo
 
 
 def linear_clipped_sum(a: Tensor, g: Tensor, factors: Tensor, out: Tensor | None) -> Tensor:
-    total = new_floats(a, g.shape[2], a.shape[2]) if out is None else out
+    total = with_huge_pages(new_floats(a, g.shape[2], a.shape[2])) if out is None else out
     factors = factors.contiguous()
     compiled.linear_clipped_sum(
         arguments.target(a), rows(a), rows(g), factors.data_ptr(), total.data_ptr(), out is not None

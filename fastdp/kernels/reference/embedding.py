@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fastdp.kernels import numerics
+from fastdp.kernels.pages import with_huge_pages
 from fastdp.kernels.reference.factors import scaled
 from fastdp.kernels.reference.kept import row_squares
 from fastdp.kernels.reference.linear import inner_products, sample_chunks
@@ -37,7 +38,7 @@ def embedding_clipped_sum(
     """Σ cᵢgᵢ `[vocabulary, d]`, added to `out` (any strides) or else new and contiguous."""
     rows = scaled(_without_padding(ids, g, padding_idx), factors).flatten(0, 1)
     if out is None:
-        out = rows.new_zeros(vocabulary, g.shape[2])
+        out = with_huge_pages(rows.new_empty(vocabulary, g.shape[2])).zero_()
     return out.index_add_(0, ids.flatten(), rows)
 
 
