@@ -18,6 +18,11 @@ class ConvGeometry(NamedTuple):
     def taps(self) -> int:
         return math.prod(self.kernel_size)
 
+    @property
+    def is_pointwise(self) -> bool:
+        """Whether each patch is one pixel, and each pixel one patch."""
+        return max(*self.kernel_size, *self.stride) == 1 and not any(self.padding)
+
     def output_size(self, input_size: Sequence[int]) -> tuple[int, ...]:
         axes = zip(
             input_size, self.kernel_size, self.stride, self.padding, self.dilation, strict=True

@@ -9,11 +9,20 @@ BASE_ROUNDINGS = 4.0
 CANCELLATION = 4.0
 # A Gram entry adds at most this many terms in sequence; longer rows are summed in two levels.
 GRAM_RUN = 1024
+# The same for 16-bit operands on tensor cores, whose pipelines drain at the end of each run.
+TENSOR_CORE_GRAM_RUN = 4096
+# Tensor cores truncate as they add, so a clipped sum starts a new accumulator after this many rows.
+TENSOR_CORE_SUM_RUN = 16_384
 
 
 def wide(dtype: torch.dtype) -> torch.dtype:
     """The dtype of norms, clip factors, kept gradients and sums for inputs of `dtype`."""
     return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def kept_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype in which tensor cores keep gradients. fp16 lacks the range for them."""
+    return torch.bfloat16 if dtype.itemsize == 2 else dtype
 
 
 def unit_roundoff(dtype: torch.dtype) -> float:
@@ -30,8 +39,13 @@ def total_floor(dtype: torch.dtype) -> float:
     return torch.finfo(dtype).tiny * 2.0**36
 
 
-def gram_roundings(width: int) -> float:
-    """The error of a Gram entry, in roundings: n equal terms added in sequence lose up to n/2."""
+def gram_roundings(width: int, truncating: bool = False) -> float:
+    """The error of a Gram entry, in roundings: n equal terms added in sequence lose up to n/2.
+
+    On tensor cores, which truncate, they lose up to n.
+    """
+    if truncating:
+        return min(width, TENSOR_CORE_GRAM_RUN) + width // TENSOR_CORE_GRAM_RUN
     return (min(width, GRAM_RUN) + width // GRAM_RUN) / 2
 
 
@@ -47,7 +61,9 @@ def with_base_margin(squares: Tensor, s_squared: Tensor) -> Tensor:
     return squares + BASE_ROUNDINGS * unit_roundoff(squares.dtype) * s_squared
 
 
-def with_ghost_margin(squares: Tensor, s: Tensor, rows: int, d: int, p: int) -> Tensor:
+def with_ghost_margin(
+    squares: Tensor, s: Tensor, rows: int, d: int, p: int, truncating: bool = False
+) -> Tensor:
     """Raises a computed ⟨AAᵀ, GGᵀ⟩ by what rounding may have taken from it.
 
     The Grams' own error matters only where rows cancel, so it is phased in with the cancellation.
@@ -56,5 +72,6 @@ def with_ghost_margin(squares: Tensor, s: Tensor, rows: int, d: int, p: int) -> 
     squares = squares.clamp(min=0)
     s_squared = s * s
     cancelled = (s_squared - CANCELLATION * rows * squares).clamp(min=0)
-    gram_error = (gram_roundings(d) + gram_roundings(p)) * unit_roundoff(squares.dtype)
+    roundings = gram_roundings(d, truncating) + gram_roundings(p, truncating)
+    gram_error = roundings * unit_roundoff(squares.dtype)
     return with_base_margin(squares, s_squared) + gram_error * cancelled

@@ -3,6 +3,7 @@
 Each function has the signature and the meaning of the reference function of the same name.
 """
 
+from fastdp.kernels import layer_by_layer
 from fastdp.kernels.kernel import Kernel
 from fastdp.kernels.native import conv, kept, linear, noise, normalization
 from fastdp.kernels.native.extension import describe, why_missing
@@ -22,3 +23,5 @@ KERNELS: dict[str, Kernel] = {
     "row_norm_backward": Kernel(normalization.row_norm_backward, normalization.accepts_norm),
     "group_norm_backward": Kernel(normalization.group_norm_backward, normalization.accepts_norm),
 }
+KERNELS["grouped_ghost_norms"] = layer_by_layer.ghost_norms(KERNELS["linear_ghost_norms"])
+KERNELS["grouped_clipped_sums"] = layer_by_layer.clipped_sums(KERNELS["linear_clipped_sum"])

@@ -3,16 +3,26 @@
 Each group is a linear layer whose T rows are the patches, with d = taps·C/groups, p = P/groups.
 """
 
+import functools
 import math
+from collections.abc import Iterator
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastdp.kernels import alignment, tensor_cores
 from fastdp.kernels.geometry import ConvGeometry
 from fastdp.kernels.reference.factors import scale_smaller
 from fastdp.kernels.reference.kept import row_squares
-from fastdp.kernels.reference.linear import gram, norms_from_grams, sample_chunks
+from fastdp.kernels.reference.linear import (
+    gram,
+    linear_kept_grads,
+    norms_from_grams,
+    product,
+    sample_chunks,
+    summed_products,
+)
 from fastdp.kernels.reference.precision import widen
 
 
@@ -69,13 +79,14 @@ def conv_ghost_norms(x: Tensor, g: Tensor, geometry: ConvGeometry) -> Tensor:
     by_unfolding, by_pixels = geometry.patch_gram_costs(x.shape)
     from_pixels = by_pixels < by_unfolding
     largest = math.prod(x.shape[2:]) ** 2 if from_pixels else rows * d
-    parts = []
-    for i in sample_chunks(len(x), groups * max(rows * rows, largest)):
+    parts, truncating = [], tensor_cores.takes(x)
+    for i in sample_chunks(x, groups * max(rows * rows, largest)):
         if from_pixels:
             a_gram = _patch_gram_from_pixels(x[i], geometry)
         else:
             a_gram = gram(patches(x[i], geometry))
-        parts.append(norms_from_grams(a_gram, gram(pixels(g[i], groups)), d, p).sum(1))
+        g_gram = gram(pixels(g[i], groups))
+        parts.append(norms_from_grams(a_gram, g_gram, d, p, truncating).sum(1))
     return torch.cat(parts)
 
 
@@ -90,20 +101,57 @@ def _weight_gradient(x: Tensor, g: Tensor, geometry: ConvGeometry) -> Tensor:
     )[1].contiguous()
 
 
+def _unfolded(
+    x: Tensor, g: Tensor, geometry: ConvGeometry
+) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """A few samples at a time: which they are, their patches, and the rows of `g`."""
+    each = 1 if geometry.is_pointwise else x.shape[1] * geometry.taps * math.prod(g.shape[2:])
+    for i in sample_chunks(x, each):
+        yield i, patches(x[i], geometry), pixels(g[i], geometry.groups)
+
+
+def _as_weights(parts: list[Tensor], x: Tensor, g: Tensor, geometry: ConvGeometry) -> Tensor:
+    grads = torch.cat(parts) if len(parts) > 1 else parts[0]
+    return grads.reshape(len(x), *geometry.weight_shape(x.shape[1], g.shape[1]))
+
+
+def conv_rows(x: Tensor, g: Tensor, geometry: ConvGeometry) -> tuple[Tensor, Tensor]:
+    """A convolution of one group as a linear layer: aligned rows `[B,T,d]` and `[B,T,p]`.
+
+    Either may be a view of its input.
+    """
+    return alignment.aligned(patches(x, geometry)[:, 0]), alignment.aligned(pixels(g, 1)[:, 0])
+
+
 def conv_sample_grads(x: Tensor, g: Tensor, geometry: ConvGeometry) -> tuple[Tensor, Tensor]:
     """Every gᵢ, contiguous `[B, *weight_shape]`, and the squared norms of those values `[B]`."""
-    samples = len(x)
-    # Side by side as groups of one image, the samples' gradients stay apart.
-    side_by_side = geometry._replace(groups=geometry.groups * samples)
-    grads = _weight_gradient(
-        widen(x).flatten(0, 1)[None], widen(g).flatten(0, 1)[None], side_by_side
-    ).unflatten(0, (samples, -1))
+    if tensor_cores.takes(x) and geometry.groups == 1:
+        parts = [product(rows.mT, a) for _, a, rows in _unfolded(x, g, geometry)]
+        grads = _as_weights(parts, x, g, geometry)
+    else:
+        # Side by side as groups of one image, the samples' gradients stay apart.
+        side_by_side = geometry._replace(groups=geometry.groups * len(x))
+        grads = _weight_gradient(
+            widen(x).flatten(0, 1)[None], widen(g).flatten(0, 1)[None], side_by_side
+        ).unflatten(0, (len(x), -1))
     return grads, row_squares(grads.flatten(1))
+
+
+def conv_kept_grads(x: Tensor, g: Tensor, geometry: ConvGeometry) -> Tensor:
+    """`linear_kept_grads` of a convolution of one group: `[B, *weight_shape]`."""
+    parts = [linear_kept_grads(a[:, 0], rows[:, 0]) for _, a, rows in _unfolded(x, g, geometry)]
+    return _as_weights(parts, x, g, geometry)
 
 
 def conv_clipped_sum(
     x: Tensor, g: Tensor, geometry: ConvGeometry, factors: Tensor, out: Tensor | None
 ) -> Tensor:
     """Σ cᵢgᵢ in the weight's shape, added to `out` (any strides) or else new and contiguous."""
-    total = _weight_gradient(*scale_smaller(x, g, factors), geometry)
+    if x.is_cpu and not tensor_cores.takes(x):
+        total = _weight_gradient(*scale_smaller(x, g, factors), geometry)
+    else:
+        # Not cuDNN: it may choose an FFT, whose error is not bounded by the margins.
+        terms = (summed_products(a, rows, factors[i]) for i, a, rows in _unfolded(x, g, geometry))
+        total = functools.reduce(Tensor.add_, terms)
+        total = total.view(geometry.weight_shape(x.shape[1], g.shape[1]))
     return total if out is None else out.add_(total)

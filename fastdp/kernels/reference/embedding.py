@@ -49,10 +49,9 @@ def tied_cross_terms(
 
     It is 2 Σₜₛ out_g[t, idₛ]·⟨out_a[t], g[s]⟩, for `out_a [B,T',d]` and `out_g [B,T',vocabulary]`.
     """
-    g = widen(_without_padding(ids, g, padding_idx))
-    (samples, rows, _), out_rows = g.shape, out_g.shape[1]
-    parts = []
-    for i in sample_chunks(samples, rows * out_rows):
+    g = _without_padding(ids, g, padding_idx)
+    out_rows, parts = out_g.shape[1], []
+    for i in sample_chunks(g, g.shape[1] * out_rows):
         picked = out_g[i].gather(2, ids[i, None].expand(-1, out_rows, -1))
         parts.append(2 * (picked * inner_products(out_a[i], g[i])).sum((1, 2)))
     return torch.cat(parts)

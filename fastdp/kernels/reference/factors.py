@@ -10,21 +10,26 @@ def _along_samples(factors: Tensor, tensor: Tensor) -> Tensor:
     return factors.reshape(-1, *[1] * (tensor.dim() - 1))
 
 
-def selected(tensor: Tensor, factors: Tensor) -> Tensor:
-    """`tensor`, widened, with zeros for the samples whose factor is zero: 0·NaN would be NaN."""
+def selected(tensor: Tensor, factors: Tensor, widened: bool = True) -> Tensor:
+    """`tensor` with zeros for the samples whose factor is zero: 0·NaN would be NaN."""
     # Looking first saves a copy, but on an accelerator it would wait for the device.
     if not (factors.is_cpu and bool(factors.all())):
         tensor = torch.where(_along_samples(factors, tensor) != 0, tensor, 0)
-    return widen(tensor)
+    return widen(tensor) if widened else tensor
 
 
 def scaled(tensor: Tensor, factors: Tensor) -> Tensor:
-    """cᵢ·tensorᵢ, widened first so that the product is not rounded to 16 bits."""
-    return selected(tensor, factors) * _along_samples(factors, tensor)
+    """cᵢ·tensorᵢ in the factors' wide dtype, so that the product is not rounded to 16 bits."""
+    return selected(tensor, factors, widened=False) * _along_samples(factors, tensor)
 
 
-def scale_smaller(a: Tensor, g: Tensor, factors: Tensor) -> tuple[Tensor, Tensor]:
-    """Both operands of Σ cᵢGᵢᵀAᵢ, with the factors in the one that is cheaper to scale."""
+def scale_smaller(
+    a: Tensor, g: Tensor, factors: Tensor, widened: bool = True
+) -> tuple[Tensor, Tensor]:
+    """Both operands of Σ cᵢGᵢᵀAᵢ, with the factors in the one that is cheaper to scale.
+
+    That one has the wide dtype, and so has the other if `widened`.
+    """
     if a.numel() < g.numel():
-        return scaled(a, factors), selected(g, factors)
-    return selected(a, factors), scaled(g, factors)
+        return scaled(a, factors), selected(g, factors, widened)
+    return selected(a, factors, widened), scaled(g, factors)

@@ -1,16 +1,29 @@
 """Triton kernels (see docs/triton-kernels.md). Triton itself is imported on first use."""
 
+import functools
 import os
 import shutil
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fastdp.kernels import layer_by_layer
 from fastdp.kernels.geometry import ConvGeometry
 from fastdp.kernels.kernel import Kernel
-from fastdp.kernels.triton import conv, embedding, kept, linear, noise, normalization
-from fastdp.kernels.triton.configs import LONGEST_AXIS
+from fastdp.kernels.triton import (
+    conv,
+    embedding,
+    grouped,
+    kept,
+    linear,
+    noise,
+    normalization,
+    patches,
+)
+from fastdp.kernels.triton.configs import LONGEST_AXIS, has_large_tiles, packs_samples
+from fastdp.kernels.triton.launch import architecture
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -54,7 +67,42 @@ _OTHERS = (
 KERNELS: dict[str, Kernel] = {
     **{run.__name__: Kernel(run, _factored) for run in _FACTORED},
     **{run.__name__: Kernel(run, _supported) for run in _OTHERS},
+    "conv_rows": Kernel(
+        patches.conv_rows, lambda *args: _factored(*args) and patches.accepts_rows(*args)
+    ),
+    "conv_kept_grads": Kernel(
+        patches.conv_kept_grads, lambda *args: _factored(*args) and patches.accepts_kept(*args)
+    ),
 }
+
+
+def _for_lists(together: Callable[..., Any], apart: Kernel) -> Kernel:
+    """Launches 16-bit layers `together`, and others `apart`. The tuner also tries two rivals."""
+
+    def fit(activations: list[Tensor], output_grads: list[Tensor], *rest: Any) -> bool:
+        return all(map(grouped.fits, activations, output_grads))
+
+    def has_other_tiles(*args: Any) -> bool:
+        return fit(*args) and has_large_tiles(architecture(args[0][0].device))
+
+    def is_short(*args: Any) -> bool:
+        return fit(*args) and all(packs_samples(*a.shape[:2], half=True) for a in args[0])
+
+    variants = (
+        ("with other tiles", Kernel(functools.partial(together, other=True), has_other_tiles)),
+        ("layer by layer", Kernel(apart.run, is_short)),
+    )
+    return Kernel(
+        lambda *args: (together if fit(*args) else apart.run)(*args), apart.accepts, variants
+    )
+
+
+KERNELS["grouped_ghost_norms"] = _for_lists(
+    grouped.grouped_ghost_norms, layer_by_layer.ghost_norms(KERNELS["linear_ghost_norms"])
+)
+KERNELS["grouped_clipped_sums"] = _for_lists(
+    grouped.grouped_clipped_sums, layer_by_layer.clipped_sums(KERNELS["linear_clipped_sum"])
+)
 
 
 def _why_not_compiled() -> str | None:

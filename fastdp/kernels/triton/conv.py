@@ -11,7 +11,7 @@ from fastdp.kernels.triton import factored
 _cudnn: Any = torch.backends.cudnn
 
 
-def _layer(x: Tensor, g: Tensor, geometry: ConvGeometry) -> factored.Layer:
+def layer(x: Tensor, g: Tensor, geometry: ConvGeometry) -> factored.Layer:
     groups, axes = geometry.groups, x.dim() - 2
     channels, p = x.shape[1] // groups, g.shape[1] // groups
     spatial = zip(x.shape[2:], g.shape[2:], *geometry[:4], x.stride()[2:], strict=True)
@@ -33,11 +33,11 @@ def _layer(x: Tensor, g: Tensor, geometry: ConvGeometry) -> factored.Layer:
 
 
 def conv_ghost_norms(x: Tensor, g: Tensor, geometry: ConvGeometry) -> Tensor:
-    return factored.ghost_norms(_layer(x, g, geometry))
+    return factored.ghost_norms(layer(x, g, geometry))
 
 
 def conv_sample_grads(x: Tensor, g: Tensor, geometry: ConvGeometry) -> tuple[Tensor, Tensor]:
-    grads, squares = factored.sample_grads(_layer(x, g, geometry))
+    grads, squares = factored.sample_grads(layer(x, g, geometry))
     return grads.view(len(x), *geometry.weight_shape(x.shape[1], g.shape[1])), squares
 
 
@@ -45,4 +45,4 @@ def conv_clipped_sum(
     x: Tensor, g: Tensor, geometry: ConvGeometry, factors: Tensor, out: Tensor | None
 ) -> Tensor:
     shape = geometry.weight_shape(x.shape[1], g.shape[1])
-    return factored.clipped_sum(_layer(x, g, geometry), factors, shape, out)
+    return factored.clipped_sum(layer(x, g, geometry), factors, shape, out)

@@ -1,4 +1,7 @@
-"""Launchers for layers whose gradient is GᵢᵀAᵢ in each group: linear and convolution."""
+"""The general launchers for layers whose gradient is GᵢᵀAᵢ in each group: any dtype and strides.
+
+`grouped.py` and `patches.py` have faster ones for 16-bit operands.
+"""
 
 from typing import Any, NamedTuple
 
@@ -10,6 +13,11 @@ from fastdp.kernels.triton import configs
 from fastdp.kernels.triton.launch import cdiv, launch
 
 Operand = tuple[Tensor, int, int, int, int]
+
+
+def rows(tensor: Tensor) -> Operand:
+    """`[B,T,width]` as an operand."""
+    return tensor, tensor.stride(0), 0, tensor.stride(1), tensor.stride(2)
 
 
 class Layer(NamedTuple):
@@ -36,10 +44,6 @@ class Layer(NamedTuple):
         return self.a[0].dtype != torch.float32
 
     @property
-    def product_tiles(self) -> configs.Tiles:
-        return configs.product_tiles(self.T, self.p, self.half, self.axes > 0)
-
-    @property
     def floors(self) -> tuple[float, ...]:
         return tuple(numerics.underflow_floor(n, torch.float32) for n in (self.d, self.p))
 
@@ -57,14 +61,6 @@ class Layer(NamedTuple):
     def options(self, may_round: bool = False, scaled: bool = False) -> dict[str, Any]:
         precision = self.precision(may_round, scaled)
         return {"AXES": self.axes, "CHANNELS_LAST": self.channels_last, "PRECISION": precision}
-
-
-def _schedule(tiles: configs.Tiles) -> dict[str, int]:
-    return {"DEPTH": tiles.depth, "num_warps": tiles.warps, "num_stages": tiles.stages}
-
-
-def _product_options(tiles: configs.Tiles) -> dict[str, int]:
-    return {"TILE_P": tiles.height, "TILE_D": tiles.width, **_schedule(tiles)}
 
 
 def _gram_error(layer: Layer) -> float:
@@ -99,26 +95,27 @@ def _single_row_norms(layer: Layer) -> Tensor:
 def ghost_norms(layer: Layer) -> Tensor:
     if layer.T == 1 and layer.axes == 0:
         return _single_row_norms(layer)
-    tiles = configs.gram_tiles(layer.T, layer.half, layer.axes > 0)
+    tiles = configs.gram_tiles(layer.T, layer.axes > 0)
     matrices, n = layer.B * layer.groups, cdiv(layer.T, tiles.height)
     squares, magnitudes = layer.empty(matrices, n * (n + 1) // 2), layer.empty(matrices, n)
     launch(
         "norms.ghost_tiles", squares.numel(), layer.device, layer.a, layer.window, layer.g,
         squares, magnitudes, layer.T, layer.d, layer.p, layer.groups, *layer.floors,
-        **layer.options(), TILE=tiles.height, **_schedule(tiles),
+        **layer.options(), TILE=tiles.height, **tiles.schedule,
     )  # fmt: skip
     return _with_margins(layer, squares, magnitudes, _gram_error(layer))
 
 
 def _tile_squares(layer: Layer, grads: Tensor | None, mask: Tensor | None) -> Tensor:
-    tiles = layer.product_tiles
+    wide = layer.half and layer.axes == 0 and configs.PRODUCT_GENERAL.depth < layer.T
+    tiles = configs.PRODUCT_HALF if wide else configs.product_tiles(layer.p, layer.axes > 0)
     squares = layer.empty(layer.B, layer.groups * tiles.needed(layer.p, layer.d))
     launch(
         "products.sample_tiles", squares.numel(), layer.device, layer.a, layer.window, layer.g,
         None if grads is None else (grads, *grads.stride()),
         None if mask is None else (mask, 0, 0, *mask.stride()),
         squares, layer.T, layer.d, layer.p, layer.groups,
-        **layer.options(may_round=grads is not None), **_product_options(tiles),
+        **layer.options(may_round=grads is not None), **tiles.options,
     )  # fmt: skip
     return squares
 
@@ -131,11 +128,11 @@ def sample_grads(layer: Layer) -> tuple[Tensor, Tensor]:
 
 def stream_norms(layer: Layer, mask: Tensor | None) -> Tensor:
     """For a linear layer only."""
-    rows = 8
-    magnitudes = layer.empty(layer.B, cdiv(layer.T, rows))
+    height = 8
+    magnitudes = layer.empty(layer.B, cdiv(layer.T, height))
     launch(
         "norms.magnitude_tiles", magnitudes.numel(), layer.device, layer.a, layer.g, magnitudes,
-        layer.T, layer.d, layer.p, *layer.floors, TILE=rows, DEPTH=128,
+        layer.T, layer.d, layer.p, *layer.floors, TILE=height, DEPTH=128,
     )  # fmt: skip
     if mask is not None and mask.dtype != torch.bool:
         magnitudes *= mask.abs().max()
@@ -150,7 +147,7 @@ def clipped_sum(
     """Σ cᵢgᵢ in the weight's `shape`, added to `out` if there is one."""
     B, T, d, p = layer.B, layer.T, layer.d, layer.p
     packed = configs.packs_samples(B, T, layer.half)
-    tiles = configs.PRODUCT_GENERAL if packed else layer.product_tiles
+    tiles = configs.PRODUCT_GENERAL if packed else configs.product_tiles(p, layer.axes > 0)
     programs = layer.groups * tiles.needed(p, d)
     share = configs.samples_per_split(B, T, programs)
     splits = cdiv(B, share)
@@ -160,7 +157,7 @@ def clipped_sum(
         "products.clipped_packed_tiles" if packed else "products.clipped_tiles", splits * programs,
         layer.device, layer.a, layer.window, layer.g, factors.contiguous(), (sums, *sums.stride()),
         B, T, share, d, p, layer.groups,
-        ADD=in_place, **layer.options(scaled=packed), **_product_options(tiles),
+        ADD=in_place, **layer.options(scaled=packed), **tiles.options,
     )  # fmt: skip
     if out is not None and in_place:
         return out

@@ -1,56 +1,93 @@
-"""Kept per-sample gradients, all in one launch. `reference/kept.py` specifies each function."""
+"""Kept per-sample gradients, many to a launch. `reference/kept.py` specifies each function."""
+
+from collections import defaultdict
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from fastdp.kernels import alignment
+from fastdp.kernels.triton import configs
 from fastdp.kernels.triton.launch import cdiv, launch
 from fastdp.kernels.triton.table import tensor_table
 
-_PIECE, _TILE = 16_384, 128
+_PIECE = 16_384
 
 
-def _rows(grad: Tensor) -> Tensor:
+def _memory_order(grad: Tensor) -> list[int]:
+    """The axes after the samples, outermost first."""
+    axes = range(grad.dim() - 1)
+    return list(axes) if grad.is_contiguous() else sorted(axes, key=lambda i: -grad.stride(i + 1))
+
+
+def _rows(grad: Tensor, order: Sequence[int]) -> Tensor:
     """`[B, size]` with contiguous rows: a view where there is one."""
-    flat = grad.reshape(len(grad), -1)
+    flat = grad.permute(0, *(axis + 1 for axis in order)).reshape(len(grad), -1)
     return flat if flat.stride(1) == 1 else flat.contiguous()
 
 
 def _entry(rows: Tensor) -> tuple[int, int, int]:
-    return rows.data_ptr(), rows.stride(0), rows.shape[1]
+    return rows.data_ptr(), rows.stride(0) if len(rows) > 1 else 0, rows.shape[1]
+
+
+def _takes_vectors(rows: Tensor) -> bool:
+    """Whether it gets 16-byte loads. Small fp32 tensors go without, and so all share a launch."""
+    address, stride, size = _entry(rows)
+    worth_it = rows.itemsize == 2 or size >= configs.LARGE_KEPT
+    return worth_it and address % alignment.BYTES == 0 and stride % 8 == 0
 
 
 def kept_norms(grads: list[Tensor]) -> Tensor:
-    flats = [_rows(grad) for grad in grads]
+    flats = [_rows(grad, _memory_order(grad)) for grad in grads]
     N, B, like = len(flats), len(flats[0]), flats[0].new_empty(0)
-    pieces = [cdiv(flat.shape[1], _PIECE) for flat in flats]
-    table = tensor_table([_entry(flat) for flat in flats], pieces, like.device)
-    squares = like.new_empty((sum(pieces), B), dtype=torch.float32)
-    launch(
-        "kept.piece_squares", squares.numel(), like.device, table, N, like, squares, B,
-        PIECE=_PIECE, TILE=2048,
-    )  # fmt: skip
-    if len(squares) == N:
-        return squares
-    out = squares.new_empty(N, B)
-    launch("kept.add_pieces", N * B, like.device, table, squares, out, B, PIECE=_PIECE, num_warps=1)
+    launches = defaultdict(list)
+    for i, flat in enumerate(flats):
+        launches[_takes_vectors(flat)].append(i)
+    out = like.new_empty((N, B), dtype=torch.float32)
+    for aligned, members in launches.items():
+        pieces = [cdiv(flats[i].shape[1], _PIECE) for i in members]
+        table = tensor_table([(*_entry(flats[i]), i) for i in members], pieces, like.device)
+        squares = out if sum(pieces) == len(members) == N else out.new_empty(sum(pieces), B)
+        launch(
+            "kept.piece_squares", squares.numel(), like.device, table, len(members), like, squares,
+            B, PIECE=_PIECE, TILE=4096 if aligned else 2048, ALIGNED=aligned,
+        )  # fmt: skip
+        if squares is not out:
+            launch(
+                "kept.add_pieces", len(members) * B, like.device, table, squares, out, B,
+                PIECE=_PIECE, num_warps=1,
+            )  # fmt: skip
     return out
 
 
 def kept_clipped_sums(
     grads: list[Tensor], factors: Tensor, outs: list[Tensor] | None
 ) -> list[Tensor]:
-    flats = [_rows(grad) for grad in grads]
-    sums, entries = [], []
+    flats, sums, launches = [], [], defaultdict(list)
     for i, grad in enumerate(grads):
-        in_place = outs is not None and outs[i].is_contiguous()
-        sums.append(outs[i] if outs and in_place else factors.new_empty(grad.shape[1:]))
-        entries.append((*_entry(flats[i]), sums[i].data_ptr(), int(in_place)))
-    pieces = [cdiv(flat.shape[1], _TILE) for flat in flats]
-    table = tensor_table(entries, pieces, factors.device)
-    launch(
-        "kept.weighted_sums", sum(pieces), factors.device, table, len(flats), flats[0].new_empty(0),
-        factors.contiguous(), len(factors), SAMPLES=16, TILE=_TILE,
-    )  # fmt: skip
+        order = _memory_order(grad)
+        flat = _rows(grad, order)
+        in_place = outs is not None and outs[i].permute(order).is_contiguous()
+        if outs and in_place:
+            total = outs[i]
+        else:
+            total = torch.empty_permuted(
+                grad.shape[1:], order, dtype=factors.dtype, device=factors.device
+            )
+        size, address = flat.shape[1], total.data_ptr()
+        aligned = _takes_vectors(flat) and size % 8 == 0 and address % alignment.BYTES == 0
+        block = configs.kept_block(size if aligned else 0)
+        launches[aligned, block].append((*_entry(flat), address, int(in_place)))
+        flats.append(flat)
+        sums.append(total)
+    for (aligned, block), entries in launches.items():
+        pieces = [cdiv(entry[2], block.width) for entry in entries]
+        table = tensor_table(entries, pieces, factors.device)
+        launch(
+            "kept.weighted_sums", sum(pieces), factors.device, table, len(entries),
+            flats[0].new_empty(0), factors.contiguous(), len(factors),
+            SAMPLES=block.height, TILE=block.width, ALIGNED=aligned, num_warps=block.warps,
+        )  # fmt: skip
     if outs is None:
-        return sums
+        return [total.contiguous() for total in sums]
     return [out if out is total else out.add_(total) for out, total in zip(outs, sums, strict=True)]

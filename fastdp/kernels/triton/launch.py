@@ -1,10 +1,10 @@
 """Starts device code, or records what would be started."""
 
 import contextlib
+import contextvars
 import functools
 import importlib
 from collections.abc import Iterator
-from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
@@ -20,7 +20,9 @@ class Launch(NamedTuple):
     options: dict[str, Any]
 
 
-_recorded: ContextVar[list[Launch] | None] = ContextVar("recorded", default=None)
+_recorded: contextvars.ContextVar[list[Launch] | None]
+_recorded = contextvars.ContextVar("recorded", default=None)
+_assumed = contextvars.ContextVar("assumed", default=90)
 
 
 @contextlib.contextmanager
@@ -34,11 +36,39 @@ def recording() -> Iterator[list[Launch]]:
         _recorded.reset(token)
 
 
+@contextlib.contextmanager
+def assuming(architecture: int) -> Iterator[None]:
+    """Tensors that are on no GPU get the launches of this architecture, instead of sm_90's."""
+    token = _assumed.set(architecture)
+    try:
+        yield
+    finally:
+        _assumed.reset(token)
+
+
+def architecture(device: torch.device) -> int:
+    """The compute capability that launches are chosen for, such as 90."""
+    if device.type != "cuda":
+        return _assumed.get()
+    major, minor = torch.cuda.get_device_capability(device)
+    return 10 * major + minor
+
+
 @functools.cache
 def device_function(name: str) -> Any:
     """`module.function` of the device package. This is where Triton gets imported."""
     module, function = name.split(".")
     return getattr(importlib.import_module(f"fastdp.kernels.triton.device.{module}"), function)
+
+
+def _start_with_scratch(
+    start: Any, device: torch.device, args: tuple[Any, ...], options: dict[str, Any]
+) -> None:
+    """Gives TMA descriptors their memory. In a context of its own, the user's allocator stays."""
+    import triton
+
+    triton.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.int8, device=device))
+    start(*args, **options)
 
 
 def launch(name: str, programs: int, device: torch.device, *args: Any, **options: Any) -> None:
@@ -49,7 +79,11 @@ def launch(name: str, programs: int, device: torch.device, *args: Any, **options
         launches.append(Launch(name, programs, args, options))
         return
     with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
-        device_function(name)[(programs,)](*args, **options)
+        start = device_function(name)[(programs,)]
+        if options.get("TMA"):
+            contextvars.copy_context().run(_start_with_scratch, start, device, args, options)
+        else:
+            start(*args, **options)
 
 
 def cdiv(count: int, size: int) -> int:

@@ -3,17 +3,18 @@
 import torch
 from torch import Tensor
 
-from fastdp.kernels.triton import factored
+from fastdp.kernels.triton import configs, factored, grouped
 
 
 def _layer(a: Tensor, g: Tensor) -> factored.Layer:
     (B, T, d), p = a.shape, g.shape[2]
-    a_rows, g_rows = ((x, x.stride(0), 0, x.stride(1), x.stride(2)) for x in (a, g))
     tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
-    return factored.Layer(a_rows, g_rows, B, T, d, p, tf32)
+    return factored.Layer(factored.rows(a), factored.rows(g), B, T, d, p, tf32)
 
 
 def linear_ghost_norms(a: Tensor, g: Tensor) -> Tensor:
+    if a.shape[1] > configs.GRAM_SHORT.height and grouped.fits(a, g):
+        return grouped.grouped_ghost_norms([a], [g], [False])[0].squeeze(0)
     return factored.ghost_norms(_layer(a, g))
 
 
@@ -26,4 +27,6 @@ def linear_sample_grads(a: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def linear_clipped_sum(a: Tensor, g: Tensor, factors: Tensor, out: Tensor | None) -> Tensor:
+    if grouped.fits(a, g) and not configs.packs_samples(*a.shape[:2], half=True):
+        return grouped.grouped_clipped_sums([a], [g], factors, None if out is None else [out])[0]
     return factored.clipped_sum(_layer(a, g), factors, (g.shape[2], a.shape[2]), out)

@@ -4,16 +4,8 @@ import torch
 from torch import Tensor
 
 from fastdp.kernels.triton import configs
-from fastdp.kernels.triton.factored import Operand
+from fastdp.kernels.triton.factored import rows as _rows
 from fastdp.kernels.triton.launch import cdiv, launch
-
-
-def _rows(tensor: Tensor) -> Operand:
-    return tensor, tensor.stride(0), 0, tensor.stride(1), tensor.stride(2)
-
-
-def _block_options(block: configs.Block) -> dict[str, int]:
-    return {"HEIGHT": block.height, "WIDTH": block.width, "num_warps": block.warps}
 
 
 def _statistics(x: Tensor, g: Tensor, weight: Tensor, eps: float, centred: bool) -> Tensor:
@@ -53,29 +45,31 @@ def row_norm_backward(
         return dx, *_gradients(x, g, weight, stats, dx, by_row=True)
     share = configs.rows_per_split(B, T, block)
     splits = cdiv(T, share)
-    sums = [x.new_empty((B * splits, d), dtype=torch.float32) for _ in range(2)]
+    sums = x.new_empty((2, B, splits, d), dtype=torch.float32)
     launch(
         "normalization.whole_rows", B * splits, x.device, _rows(x), _rows(g), weight.contiguous(),
-        _rows(dx), *sums, T, share, d, float(eps), CENTRED=centred, **_block_options(block),
+        _rows(dx), *sums, T, share, d, float(eps),
+        CENTRED=centred, HEIGHT=block.height, WIDTH=block.width, num_warps=block.warps,
     )  # fmt: skip
-    if splits > 1:
-        sums = [part.view(B, splits, d).sum(1) for part in sums]
-    return dx, sums[0], sums[1]
+    return dx, *(sums.sum(2) if splits > 1 else sums.squeeze(2))
 
 
 def group_norm_backward(
     x: Tensor, g: Tensor, weight: Tensor, groups: int, eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     (B, C, pixels), dx = x.shape, x.new_empty(x.shape)
+    pieces = configs.group_pieces(C // groups, pixels)
+    if pieces is not None and pieces.size > configs.SMALL_GROUP:
+        x, g = x.contiguous(), g.contiguous()
     x_groups, g_groups, dx_groups = (t.unflatten(1, (groups, -1)) for t in (x, g, dx))
-    block = configs.group_block(C // groups, pixels)
-    if block is None:
+    if pieces is None:
         stats = _statistics(x_groups, g_groups, weight.reshape(groups, -1, 1), eps, centred=True)
         return dx, *_gradients(x.mT, g.mT, weight, stats, dx.mT, by_row=False)
     weight_grads, bias_grads = (x.new_empty((B, C), dtype=torch.float32) for _ in range(2))
     launch(
         "normalization.whole_groups", B * groups, x.device, (x_groups, *x_groups.stride()),
         (g_groups, *g_groups.stride()), weight.contiguous(), (dx_groups, *dx_groups.stride()),
-        weight_grads, bias_grads, groups, C // groups, pixels, float(eps), **_block_options(block),
+        weight_grads, bias_grads, groups, C // groups, pixels, float(eps),
+        HEIGHT=pieces.height, EDGES=pieces.edges, num_warps=pieces.warps,
     )  # fmt: skip
     return dx, weight_grads, bias_grads

@@ -28,24 +28,21 @@ def _store(operand, sample, group, rows, columns, values, inside):
 
 
 @triton.jit
-def _mean(values, count, BY_ROW: tl.constexpr):
-    total = tl.sum(values, 1, keep_dims=True)
-    if not BY_ROW:
-        total = tl.sum(total, 0, keep_dims=True)
-    return total / count
+def _mean(values, count):
+    return tl.sum(values, 1, keep_dims=True) / count
 
 
 @triton.jit
-def _backward(x, g_hat, inside, count, eps, CENTRED: tl.constexpr, BY_ROW: tl.constexpr):
-    """x̂ and dx, of each row or of the whole tile. `x`, `g_hat` and x̂ are zero past the edges."""
+def _backward(x, g_hat, inside, count, eps, CENTRED: tl.constexpr):
+    """x̂ and dx of each row. `x`, `g_hat` and x̂ are zero past the edges."""
     if CENTRED:
-        x = tl.where(inside, x - _mean(x, count, BY_ROW), 0.0)
-    inverse_std = 1 / tl.sqrt_rn(_mean(x * x, count, BY_ROW) + eps)
+        x = tl.where(inside, x - _mean(x, count), 0.0)
+    inverse_std = 1 / tl.sqrt_rn(_mean(x * x, count) + eps)
     # Where eps is zero, a row past the edge has 1/σ = ∞.
     x_hat = tl.where(inside, x * inverse_std, 0.0)
-    dx = g_hat - x_hat * _mean(g_hat * x_hat, count, BY_ROW)
+    dx = g_hat - x_hat * _mean(g_hat * x_hat, count)
     if CENTRED:
-        dx -= _mean(g_hat, count, BY_ROW)
+        dx -= _mean(g_hat, count)
     return x_hat, dx * inverse_std
 
 
@@ -70,7 +67,7 @@ def whole_rows(
         inside = (rows < T)[:, None] & (columns < d)[None, :]
         values = _load(x, sample, 0, rows, columns, T, d)
         grad = _load(g, sample, 0, rows, columns, T, d)
-        x_hat, result = _backward(values, grad * scale, inside, 1.0 * d, eps, CENTRED, True)
+        x_hat, result = _backward(values, grad * scale, inside, 1.0 * d, eps, CENTRED)
         _store(dx, sample, 0, rows, columns, result, inside)
         weight_terms += grad * x_hat
         bias_terms += grad
@@ -78,27 +75,55 @@ def whole_rows(
     tl.store(bias_grads + program * d + columns, tl.sum(bias_terms, 0), columns < d)
 
 
+@triton.jit
+def _piece(channels, pixels, HEIGHT: tl.constexpr, EDGES: tl.constexpr, i: tl.constexpr):
+    """The rows and columns of piece `i` of a group, and which of its values exist."""
+    rows, columns = tl.arange(0, HEIGHT), EDGES[i] + tl.arange(0, EDGES[i + 1] - EDGES[i])
+    return rows, columns, (rows < channels)[:, None] & (columns < pixels)[None, :]
+
+
 @triton.jit(do_not_specialize=["groups", "channels"])
 def whole_groups(
     x, g, weight, dx, weight_grads, bias_grads, groups, channels, pixels, eps,
-    HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
+    HEIGHT: tl.constexpr, EDGES: tl.constexpr,
 ):  # fmt: skip
     """dx `[B, groups, channels, pixels]`, and Σ g·x̂ and Σ g over pixels, `[B, groups, channels]`.
 
-    One program takes one group of one sample.
+    One program takes one group of one sample. It holds the pixels in pieces between EDGES, each a
+    power of two wide, since padding a large group to one such width would not fit the registers.
     """
     program = tl.program_id(0).to(tl.int64)
     sample, group = program // groups, program % groups
-    rows, columns = tl.arange(0, HEIGHT), tl.arange(0, WIDTH)
-    inside = (rows < channels)[:, None] & (columns < pixels)[None, :]
-    scale = tl.load(weight + group * channels + rows, rows < channels, other=0.0).to(tl.float32)
-    values = _load(x, sample, group, rows, columns, channels, pixels)
-    grad = _load(g, sample, group, rows, columns, channels, pixels)
-    tl.store(bias_grads + program * channels + rows, tl.sum(grad, 1), rows < channels)
     count = 1.0 * channels * pixels
-    x_hat, result = _backward(values, grad * scale[:, None], inside, count, eps, True, False)
-    tl.store(weight_grads + program * channels + rows, tl.sum(grad * x_hat, 1), rows < channels)
-    _store(dx, sample, group, rows, columns, result, inside)
+    values, grads = (), ()
+    for i in tl.static_range(len(EDGES) - 1):
+        rows, columns, _ = _piece(channels, pixels, HEIGHT, EDGES, i)
+        values += (_load(x, sample, group, rows, columns, channels, pixels),)
+        grads += (_load(g, sample, group, rows, columns, channels, pixels),)
+    # Two sums at a time share their trip through shared memory.
+    sums = tl.zeros((HEIGHT, 2), tl.float32)
+    for i in tl.static_range(len(EDGES) - 1):
+        sums += tl.sum(tl.join(values[i], grads[i]), 1)
+    totals, bias_terms = sums.split()
+    mean, centred, sums = tl.sum(totals) / count, (), tl.zeros((HEIGHT, 2), tl.float32)
+    for i in tl.static_range(len(EDGES) - 1):
+        _, _, inside = _piece(channels, pixels, HEIGHT, EDGES, i)
+        centred += (tl.where(inside, values[i] - mean, 0.0),)
+        sums += tl.sum(tl.join(centred[i] * centred[i], grads[i] * centred[i]), 1)
+    squares, weight_terms = sums.split()
+    inverse_std = 1 / tl.sqrt_rn(tl.sum(squares) / count + eps)
+    own = tl.arange(0, HEIGHT)
+    weight_terms = tl.where(own < channels, weight_terms * inverse_std, 0.0)
+    tl.store(weight_grads + program * channels + own, weight_terms, own < channels)
+    tl.store(bias_grads + program * channels + own, bias_terms, own < channels)
+    # Both means over the group follow from the sums of its channels.
+    scale = tl.load(weight + group * channels + own, own < channels, other=0.0).to(tl.float32)
+    shift = tl.sum(scale * bias_terms) / count
+    slope = tl.sum(scale * weight_terms) / count * inverse_std
+    for i in tl.static_range(len(EDGES) - 1):
+        rows, columns, inside = _piece(channels, pixels, HEIGHT, EDGES, i)
+        result = (grads[i] * scale[:, None] - shift - centred[i] * slope) * inverse_std
+        _store(dx, sample, group, rows, columns, result, inside)
 
 
 @triton.jit(do_not_specialize=["groups"])

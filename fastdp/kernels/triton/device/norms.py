@@ -14,6 +14,16 @@ BASE_MARGIN = tl.constexpr(numerics.BASE_ROUNDINGS * 2.0**-24)
 
 
 @triton.jit
+def tile_pair(piece, n):
+    """Which Gram of n×n tiles a 64-bit `piece` of work is in, and which tile of one triangle."""
+    pairs = n.to(tl.int64) * (n + 1) // 2
+    pair = piece % pairs
+    # Diagonals that wrap around meet each unordered pair of tiles once.
+    i = (pair % n).to(tl.int32)
+    return piece // pairs, i, (i + (pair // n).to(tl.int32)) % n
+
+
+@triton.jit
 def _gram_tile(
     operand, window, sample, group, left, right, T, width,
     AXES: tl.constexpr, CHANNELS_LAST: tl.constexpr, PRECISION: tl.constexpr,
@@ -47,12 +57,8 @@ def ghost_tiles(
     """
     program = tl.program_id(0).to(tl.int64)
     n = tl.cdiv(T, TILE)
-    pairs = n.to(tl.int64) * (n + 1) // 2
-    matrix, pair = program // pairs, program % pairs
+    matrix, i, j = tile_pair(program, n)
     sample, group = matrix // groups, matrix % groups
-    # Diagonals that wrap around meet each unordered pair of tiles once.
-    i = (pair % n).to(tl.int32)
-    j = (i + (pair // n).to(tl.int32)) % n
     left, right = i * TILE + tl.arange(0, TILE), j * TILE + tl.arange(0, TILE)
     diagonal = left[:, None] == right[None, :]
     a_gram = _gram_tile(
@@ -98,7 +104,7 @@ def strided_total(values, count, stride):
 
 
 @triton.jit
-def _with_margin(square, s, T, gram_error):
+def with_margin(square, s, T, gram_error):
     # Comparisons keep NaN, which tl.maximum would drop.
     square = tl.where(square < 0, 0.0, square)
     cancelled = s * s - CANCELLATION * T * square
@@ -112,7 +118,7 @@ def add_margins(squares, magnitudes, out, square_terms, magnitude_terms, T, gram
     matrix = tl.program_id(0).to(tl.int64)
     square = strided_total(squares + matrix * square_terms, square_terms, 1)
     s = strided_total(magnitudes + matrix * magnitude_terms, magnitude_terms, 1)
-    tl.store(out + matrix, _with_margin(square, s, T, gram_error))
+    tl.store(out + matrix, with_margin(square, s, T, gram_error))
 
 
 @triton.jit
@@ -122,4 +128,4 @@ def single_rows(a, g, out, d, p, a_floor, g_floor, gram_error, DEPTH: tl.constex
     a_square = _row_squares(a, sample, row, 1, d, 1, DEPTH)
     g_square = _row_squares(g, sample, row, 1, p, 1, DEPTH)
     s = tl.sqrt_rn(a_square + a_floor) * tl.sqrt_rn(g_square + g_floor)
-    tl.store(out + sample + row, _with_margin(a_square * g_square, s, 1, gram_error))
+    tl.store(out + sample + row, with_margin(a_square * g_square, s, 1, gram_error))

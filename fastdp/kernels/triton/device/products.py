@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from fastdp.kernels.triton.device.tiles import (
+    banded,
     channel_and_tap,
     load_tile,
     load_transposed,
@@ -16,14 +17,10 @@ from fastdp.kernels.triton.device.tiles import (
 @triton.jit
 def _locate(d, p, TILE_P: tl.constexpr, TILE_D: tl.constexpr):
     """Which `[p,d]` matrix this program works on, and its tile's outputs and inputs."""
-    across, down = tl.cdiv(d, TILE_D), tl.cdiv(p, TILE_P)
-    matrix, tile = tl.program_id(0) // (across * down), tl.program_id(0) % (across * down)
-    # Bands of eight tile rows, walked by column, let neighbouring programs share the L2 cache.
-    top, within = tile // (8 * across) * 8, tile % (8 * across)
-    height = tl.minimum(down - top, 8)
-    outputs = (top + within % height) * TILE_P + tl.arange(0, TILE_P)
-    inputs = within // height * TILE_D + tl.arange(0, TILE_D)
-    return matrix.to(tl.int64), outputs, inputs
+    tiles = tl.cdiv(d, TILE_D) * tl.cdiv(p, TILE_P)
+    top, left = banded(tl.program_id(0) % tiles, d, p, TILE_P, TILE_D)
+    matrix = (tl.program_id(0) // tiles).to(tl.int64)
+    return matrix, top + tl.arange(0, TILE_P), left + tl.arange(0, TILE_D)
 
 
 @triton.jit
@@ -57,8 +54,9 @@ def sample_tiles(
     matrix, outputs, inputs = _locate(d, p, TILE_P, TILE_D)
     sample, group = matrix // groups, matrix % groups
     total = tl.zeros((TILE_P, TILE_D), tl.float32)
-    for t in range(0, T, DEPTH):
-        rows = t + tl.arange(0, DEPTH)
+    # Where a loop might not run, ptxas serialises every wgmma of the kernel.
+    for step in range(tl.maximum(tl.cdiv(T, DEPTH), 1)):
+        rows = step * DEPTH + tl.arange(0, DEPTH)
         x = load_transposed(g, sample, group, rows, outputs, T, p)
         y = load_tile(a, window, sample, group, rows, inputs, T, d, AXES, CHANNELS_LAST)
         total = multiply_add(x, y, total, PRECISION)

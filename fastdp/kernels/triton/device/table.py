@@ -29,3 +29,15 @@ def find_entry(table, tensors, FIELDS: tl.constexpr, piece):
 def pointer(field, like):
     """The address in `field`, as a pointer of the same type as `like`."""
     return tl.load(field).to(like.dtype)
+
+
+@triton.jit
+def aligned_pointer(field, like):
+    """`pointer`, for an address that is a multiple of 16. Without the hint, loads are scalar."""
+    return tl.multiple_of(tl.load(field).to(like.dtype), 16)
+
+
+@triton.jit
+def aligned_count(field):
+    """A stride or a size that is a multiple of 8."""
+    return tl.multiple_of(tl.load(field), 8)

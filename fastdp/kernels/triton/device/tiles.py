@@ -58,19 +58,28 @@ def channel_and_tap(columns, window, CHANNELS_LAST: tl.constexpr):
 
 
 @triton.jit
-def load_tile(
+def banded(tile, d, p, TILE_P: tl.constexpr, TILE_D: tl.constexpr):
+    """The first row and column of a tile of `[p,d]`, by the tile's number.
+
+    Bands of eight tile rows, walked by column, let neighbouring programs share the L2 cache.
+    """
+    across, down = tl.cdiv(d, TILE_D), tl.cdiv(p, TILE_P)
+    top, within = tile // (8 * across) * 8, tile % (8 * across)
+    height = tl.minimum(down - top, 8)
+    return (top + within % height) * TILE_P, within // height * TILE_D
+
+
+@triton.jit
+def tile_pointers(
     operand, window, sample, group, rows, columns, T, width,
     AXES: tl.constexpr, CHANNELS_LAST: tl.constexpr,
 ):  # fmt: skip
-    """`[rows, columns]` of one sample and group, zero past the edges. AXES is 0 for a matrix.
-
-    `sample` and `group` are 64-bit. `sample` may also be a column, with one entry for each row.
-    """
+    """The addresses of a tile and which lie inside, for `rows` and `columns` that broadcast."""
     start = operand[0] + sample * operand[1] + group * operand[2]
-    inside = (rows < T)[:, None] & (columns < width)[None, :]
+    inside = (rows < T) & (columns < width)
     if AXES == 0:
-        pointers = start + rows.to(tl.int64)[:, None] * operand[3]
-        pointers += columns.to(tl.int64)[None, :] * operand[4]
+        pointers = start + rows.to(tl.int64) * operand[3]
+        pointers += columns.to(tl.int64) * operand[4]
     else:
         channel, tap = channel_and_tap(columns, window, CHANNELS_LAST)
         # A row part plus a column part: the tile itself needs no 64-bit multiplication.
@@ -80,12 +89,28 @@ def load_tile(
             size, outputs, taps, stride, padding, dilation, step = window[2 + 7 * i : 9 + 7 * i]
             corner = rows % outputs * stride - padding
             shift = tap % taps * dilation
-            place = corner[:, None] + shift[None, :]
+            place = corner + shift
             inside &= (place >= 0) & (place < size)
             row_offsets += corner.to(tl.int64) * step
             column_offsets += shift.to(tl.int64) * step
             rows, tap = rows // outputs, tap // taps
-        pointers = start + row_offsets[:, None] + column_offsets[None, :]
+        pointers = start + row_offsets + column_offsets
+    return pointers, inside
+
+
+@triton.jit
+def load_tile(
+    operand, window, sample, group, rows, columns, T, width,
+    AXES: tl.constexpr, CHANNELS_LAST: tl.constexpr,
+):  # fmt: skip
+    """`[rows, columns]` of one sample and group, zero past the edges. AXES is 0 for a matrix.
+
+    `sample` and `group` are 64-bit. `sample` may also be a column, with one entry for each row.
+    """
+    pointers, inside = tile_pointers(
+        operand, window, sample, group, rows[:, None], columns[None, :], T, width,
+        AXES, CHANNELS_LAST,
+    )  # fmt: skip
     return tl.load(pointers, inside, other=0.0)
 
 

@@ -1,0 +1,47 @@
+"""Matrices whose rows start on 16-byte boundaries, as TMA and tensor cores' fast loads need."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+BYTES = 16
+
+
+def padded_width(width: int, itemsize: int = 2) -> int:
+    return width + -width % (BYTES // itemsize)
+
+
+def is_aligned(rows: Tensor) -> bool:
+    """Whether each row is contiguous, starts on a boundary, and can be read up to the next one."""
+    *leading, width = rows.shape
+    *strides, step = rows.stride()
+    itemsize = rows.itemsize
+    if (step != 1 and width > 1) or rows.data_ptr() % BYTES:
+        return False
+    end = int(rows.storage_offset()) + padded_width(width, itemsize)
+    for size, stride in zip(leading, strides, strict=True):
+        if size > 1 and (stride < width or stride * itemsize % BYTES):
+            return False
+        end += (size - 1) * stride
+    return width * itemsize % BYTES == 0 or end * itemsize <= rows.untyped_storage().nbytes()
+
+
+def zero_padded(rows: Tensor, axis: int = -1) -> Tensor:
+    """A contiguous copy, in which `axis` goes on with zeros to a whole number of 16 bytes."""
+    size, later_axes = rows.shape[axis], rows.dim() - 1 - axis % rows.dim()
+    missing = padded_width(size, rows.itemsize) - size
+    if not missing:
+        return rows.clone(memory_format=torch.contiguous_format)
+    return F.pad(rows, (0, 0) * later_axes + (0, missing)).contiguous()
+
+
+def aligned(rows: Tensor) -> Tensor:
+    """The same values in aligned rows: `rows` itself, or a view of a padded copy."""
+    return rows if is_aligned(rows) else zero_padded(rows)[..., : rows.shape[-1]]
+
+
+def with_padding(rows: Tensor) -> Tensor:
+    """Aligned rows, widened to the next boundary. The extra columns may hold anything."""
+    *leading, width = rows.shape
+    shape = (*leading, padded_width(width, rows.itemsize))
+    return rows.as_strided(shape, (*rows.stride()[:-1], 1))

@@ -1,0 +1,139 @@
+"""Many 16-bit linear layers to a launch. `kernels/layer_by_layer.py` specifies each function.
+
+Layers that take the same tiles share a launch. An operand whose rows are not aligned is copied.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fastdp.kernels import alignment, numerics
+from fastdp.kernels.triton import configs, kept
+from fastdp.kernels.triton.launch import architecture, cdiv, launch
+from fastdp.kernels.triton.table import tensor_table
+
+# Offsets within one tile are 32-bit.
+WIDEST = 1 << 23
+
+
+def fits(a: Tensor, g: Tensor) -> bool:
+    """Whether a layer has 16-bit operands that these kernels can count in 32 bits."""
+    B, T, d = a.shape
+    return a.itemsize == 2 and max(d, g.shape[2]) < WIDEST and B * T < configs.LONGEST_AXIS
+
+
+def _aligned(rows: Tensor) -> Tensor:
+    return alignment.aligned(rows.contiguous() if rows.stride(1) >= WIDEST else rows)
+
+
+def operand(rows: Tensor) -> tuple[int, int, int, int]:
+    """Aligned rows as a table holds them. An axis of size 1 may have had any stride."""
+    (B, T, width), (sample_stride, row_stride, _) = rows.shape, rows.stride()
+    row_stride = row_stride if T > 1 else alignment.padded_width(width)
+    return rows.data_ptr(), sample_stride if B > 1 else T * row_stride, row_stride, width
+
+
+def _by_tiles(
+    activations: Sequence[Tensor], choose: Callable[[int, int, bool], configs.Tiles], other: bool
+) -> dict[configs.Tiles, list[int]]:
+    """The numbers of the layers that take each size of tile."""
+    found, target = defaultdict(list), architecture(activations[0].device)
+    for layer, a in enumerate(activations):
+        found[choose(a.shape[1], target, other)].append(layer)
+    return found
+
+
+def grouped_ghost_norms(
+    activations: list[Tensor], output_grads: list[Tensor], biases: list[bool], other: bool = False
+) -> tuple[Tensor, Tensor]:
+    activations, output_grads = list(map(_aligned, activations)), list(map(_aligned, output_grads))
+    like, B, device = activations[0].new_empty(0), len(activations[0]), activations[0].device
+    launches = _by_tiles(activations, configs.grouped_gram_tiles, other)
+    sides = {
+        layer: cdiv(activations[layer].shape[1], tiles.height)
+        for tiles, layers in launches.items()
+        for layer in layers
+    }
+    columns = [0, *accumulate(g.shape[2] * b for g, b in zip(output_grads, biases, strict=True))]
+    # Each tile of rows has its own sums of G. A layer with fewer tiles than another leaves zeros.
+    counts = {side for layer, side in sides.items() if biases[layer]}
+    new = torch.zeros if len(counts) > 1 else torch.empty
+    sums = new(max(counts, default=1), B, columns[-1], dtype=torch.float32, device=device)
+    squares = sums.new_empty(len(activations), B)
+    for tiles, layers in launches.items():
+        entries = []
+        for layer in layers:
+            a, g = activations[layer], output_grads[layer]
+            roundings = sum(numerics.gram_roundings(x.shape[2], truncating=True) for x in (a, g))
+            column = columns[layer] if biases[layer] else -1
+            entries.append((*operand(a), *operand(g), a.shape[1], column, int(roundings), layer))
+        pieces = [B * sides[layer] * (sides[layer] + 1) // 2 for layer in layers]
+        table, terms = tensor_table(entries, pieces, device), sums.new_empty(sum(pieces), 2)
+        launch(
+            "grams.ghost_terms", len(terms), device, table, len(layers), like, terms,
+            sums if any(biases[layer] for layer in layers) else None, B, columns[-1],
+            TILE=tiles.height, TMA=configs.has_tma(architecture(device)), **tiles.schedule,
+        )  # fmt: skip
+        launch(
+            "grams.add_terms", len(layers) * B, device, table, terms, squares, B,
+            TILE=tiles.height, num_warps=1,
+        )  # fmt: skip
+    return squares, sums.sum(0) if len(sums) > 1 else sums.squeeze(0)
+
+
+def _horner_plan(factors: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The order, scales, ratios and count that `device/horner.py` takes, with no host wait."""
+    order = factors.abs().argsort(stable=True)
+    scales = F.pad(factors[order], (0, 1), value=1.0)
+    return order.int(), scales, scales[:-1] / scales[1:], factors.count_nonzero()
+
+
+def _is_writable(out: Tensor) -> bool:
+    return out.is_contiguous() and out.data_ptr() % alignment.BYTES == 0
+
+
+def grouped_clipped_sums(
+    activations: list[Tensor],
+    output_grads: list[Tensor],
+    factors: Tensor,
+    outs: list[Tensor] | None,
+    other: bool = False,
+) -> list[Tensor]:
+    widths = [a.shape[2] for a in activations]
+    activations = [alignment.with_padding(_aligned(a)) for a in activations]
+    output_grads = list(map(_aligned, output_grads))
+    like, B, device = activations[0].new_empty(0), len(factors), factors.device
+    plan, sums = _horner_plan(factors), {}
+    for tiles, layers in _by_tiles(activations, configs.horner_tiles, other).items():
+        shapes = [(output_grads[layer].shape[2], activations[layer].shape[2]) for layer in layers]
+        counts = [tiles.needed(*shape) for shape in shapes]
+        longest = max(activations[layer].shape[1] for layer in layers)
+        splits, entries = configs.horner_splits(B, longest, sum(counts)), []
+        for layer, shape in zip(layers, shapes, strict=True):
+            a, g, out = activations[layer], output_grads[layer], outs and outs[layer]
+            add = isinstance(out, Tensor) and splits == 1 and out.shape == shape
+            add = add and _is_writable(out)
+            sums[layer] = out if add else factors.new_empty((splits,) * (splits > 1) + shape)
+            entries.append((*operand(a), *operand(g), a.shape[1], sums[layer].data_ptr(), int(add)))
+        table = tensor_table(entries, [splits * count for count in counts], device)
+        launch(
+            "horner.clipped_sums", splits * sum(counts), device, table, len(layers), like, *plan,
+            B, splits, TMA=configs.has_tma(architecture(device)), **tiles.options,
+        )  # fmt: skip
+        if splits > 1:
+            parts = [sums[layer] for layer in layers]
+            totals = kept.kept_clipped_sums(parts, factors.new_ones(splits), None)
+            sums.update(zip(layers, totals, strict=True))
+    return [_result(sums[i], width, outs[i] if outs else None) for i, width in enumerate(widths)]
+
+
+def _result(total: Tensor, width: int, out: Tensor | None) -> Tensor:
+    """A sum without the columns of padding, and in `out` if it has not been added there yet."""
+    if total is out:
+        return total
+    total = total if total.shape[1] == width else total[:, :width]
+    return total.contiguous() if out is None else out.add_(total)
