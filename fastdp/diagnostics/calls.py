@@ -55,7 +55,22 @@ def linear(dtype: torch.dtype, B: int, T: int, d: int, p: int, odd: bool = False
         linear_ghost_norms=(a, g),
         linear_stream_norms=(a, g, _meta(p, d) if odd else None),
         linear_sample_grads=(a, g),
+        linear_kept_grads=(a, g),
         linear_clipped_sum=(a, g, _meta(B), _meta(d, p).T if odd else None),
+    )
+
+
+def grouped(
+    dtype: torch.dtype, B: int, layers: Sequence[tuple[int, int, int]], add: bool = False
+) -> list[Call]:
+    """`layers` gives T, d and p, and every other one has a bias. With `add`, sums have buffers."""
+    activations = [_meta(B, T, d, dtype=dtype) for T, d, _ in layers]
+    output_grads = [_meta(B, T, p, dtype=dtype) for T, _, p in layers]
+    outs = [_meta(p, d) for _, d, p in layers] if add else None
+    return _labelled(
+        f"B={B} T={max(T for T, _, _ in layers)} {len(layers)} layers",
+        grouped_ghost_norms=(activations, output_grads, [i % 2 == 0 for i in range(len(layers))]),
+        grouped_clipped_sums=(activations, output_grads, _meta(B), outs),
     )
 
 
@@ -82,8 +97,10 @@ def conv(
         x, g = (t.movedim(1, -1).contiguous().movedim(-1, 1) for t in (x, g))
         out = _meta(*geometry.weight_shape(channels, outputs))
     label = f"{'x'.join(map(str, shape))} p={outputs} k={kernel} s={stride}"
+    of_one_group = {"conv_rows": (x, g, geometry), "conv_kept_grads": (x, g, geometry)}
     return _labelled(
         label + f" g={groups}" * (groups > 1) + " last" * channels_last,
+        **(of_one_group if groups == 1 else {}),
         conv_ghost_norms=(x, g, geometry),
         conv_sample_grads=(x, g, geometry),
         conv_clipped_sum=(x, g, geometry, _meta(B), out),

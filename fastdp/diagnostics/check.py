@@ -30,6 +30,10 @@ def cases(dtype: torch.dtype) -> list[Call]:
         *calls.linear(dtype, 4, 6, 1100, 24, odd=True),
         *calls.linear(dtype, 4, 64, 64, 128),
         *calls.linear(dtype, 5, 75, 67, 35, odd=True),
+        *calls.grouped(dtype, 4, [(128, 64, 136), (20, 35, 8), (1, 24, 3)]),
+        *calls.grouped(dtype, 5, [(150, 72, 67), (6, 8, 264)], add=True),
+        *calls.grouped(dtype, 9, [(2, 40, 16)]),
+        *calls.conv(dtype, (4, 16, 9, 8), 72, 3, padding=1, channels_last=True),
         *calls.conv(dtype, (4, 6, 21), 10, 4, stride=2, dilation=2),
         *calls.conv(dtype, (4, 6, 7, 6), 8, 3, padding=1, groups=2, channels_last=True),
         *calls.conv(dtype, (4, 3, 6, 7), 3, 3, padding=1, groups=3),
@@ -72,7 +76,7 @@ def _variants(call: Call, device: torch.device) -> Iterator[tuple[str, tuple[Any
 def outcomes(
     name: str, device: torch.device, chosen: Sequence[str], precisions: Collection[str]
 ) -> list[Outcome]:
-    """Runs kernel `name` of each chosen backend on every case that it accepts."""
+    """Runs kernel `name` of each chosen backend, and its variants, on every case they accept."""
     tables = {backend: backends.package(backend).KERNELS for backend in chosen}
     kernels = {backend: table[name] for backend, table in tables.items() if name in table}
     found = []
@@ -83,9 +87,9 @@ def outcomes(
                     compare = comparison.Comparison(name, args)
                     case = f"{precision}, {call.shape}, {data}"
                     found += [
-                        _outcome(call, backend, kernel, case, compare)
+                        _outcome(call, backend, way, f"{case}{label}", compare)
                         for backend, kernel in kernels.items()
-                        if kernel.accepts(*args)
+                        for label, way in kernel.accepting("", *args).items()
                     ]
     return found
 

@@ -16,6 +16,7 @@ from fastdp.ops.embedding import (
     embedding_norms,
     tied_cross_terms,
 )
+from fastdp.ops.grouped import grouped_clip_accumulate_, grouped_clipped_sums, grouped_ghost_norms
 from fastdp.ops.kept import clip_factors, kept_clip_accumulate_, kept_clipped_sums, kept_norms
 from fastdp.ops.linear import (
     linear_clip_accumulate_,
@@ -38,6 +39,9 @@ __all__ = [
     "embedding_clipped_sum",
     "embedding_norms",
     "group_norm_backward",
+    "grouped_clip_accumulate_",
+    "grouped_clipped_sums",
+    "grouped_ghost_norms",
     "kept_clip_accumulate_",
     "kept_clipped_sums",
     "kept_norms",

@@ -16,6 +16,8 @@ from fastdp.ops.signatures import Arguments, tensors_in
 # what fp32 sums of thousands of terms lose, and below one rounding to TF32 or 16 bits.
 _FP32 = 1e-4
 _TF32 = 2.0**-9
+# cuBLAS may add the parts of a long product in bf16, as it does for autocast's own gradients.
+_KEPT_IN_BF16 = 2.0**-8
 # Tensor cores truncate as they add, so their error grows in step with a sample's rows.
 _EACH_ROW = 2.0**-25
 # In fp32, √(−2 ln u) is off by up to 2⁻¹² where u rounds to 1.
@@ -23,6 +25,7 @@ _NOISE = 5e-4
 _FACTORED_NORMS = (
     "linear_ghost_norms",
     "linear_stream_norms",
+    "grouped_ghost_norms",
     "conv_ghost_norms",
     "embedding_norms",
     "tied_cross_terms",
@@ -55,6 +58,9 @@ def _results(run: Callable[..., Any], arguments: Arguments) -> list[Tensor]:
 
 def _margin(kernel: str, arguments: Arguments, squares: Tensor) -> Tensor:
     """The most that any backend's margins add to the `squares` of a factored norm: `[B]`."""
+    if layers := signatures.layers(arguments):
+        each = zip(layers, squares, strict=True)
+        return torch.cat([_margin(kernel, {"a": a, "g": g}, own) for (a, g), own in each])
     g = arguments["g"]
     unit = numerics.unit_roundoff(torch.float32)
     base = 2 * numerics.BASE_ROUNDINGS * unit
@@ -83,9 +89,13 @@ def _margin(kernel: str, arguments: Arguments, squares: Tensor) -> Tensor:
 
 
 def _tolerance(kernel: str, arguments: Arguments) -> float:
+    if layers := signatures.layers(arguments):
+        return _FP32 + max(g.shape[1] for _, g in layers) * _EACH_ROW
     if not kernel.startswith(("linear", "conv")):
         return _NOISE if kernel == "add_noise" else _FP32
     g = arguments["g"]
+    if kernel.endswith("kept_grads") and g.itemsize == 2:
+        return _KEPT_IN_BF16
     rows = g.shape[2:].numel() if "geometry" in arguments else g.shape[1]
     tf32 = g.dtype == torch.float32 and signatures.allows_tf32(kernel)
     return (_TF32 if tf32 and kernel.endswith("sample_grads") else _FP32) + rows * _EACH_ROW
@@ -108,6 +118,8 @@ def _share_of_squares(got: Tensor, want: Tensor, margin: Tensor | float = 0.0) -
 
 
 def _share_of_values(got: Tensor, want: Tensor, tolerance: float) -> float:
+    if not want.numel():
+        return 0.0
     got, want = torch.atleast_1d(got, want)
     sizes = want.abs().nan_to_num_(0, 0, 0)
     largest = sizes.max().clamp(min=1)
@@ -130,6 +142,10 @@ class Comparison:
         if buffers := signatures.written(self._arguments):
             return [buffer.dtype for buffer in buffers]
         data = next(x for x in tensors_in(list(self._arguments.values())) if x.is_floating_point())
+        if self._kernel.endswith("kept_grads"):
+            return [numerics.kept_dtype(data.dtype)]
+        if self._kernel == "conv_rows":
+            return [data.dtype] * 2
         dtypes = [numerics.wide(data.dtype)] * len(self._expected)
         return [data.dtype, *dtypes[1:]] if self._kernel.endswith("backward") else dtypes
 
@@ -150,17 +166,18 @@ class Comparison:
             # It has either sign, and can be near zero by chance.
             allowed = _FP32 * want.abs().nan_to_num(0, 0, 0).max() + self._margin
             return _share(got, want, allowed, allowed)
-        if kernel in _FACTORED_NORMS:
-            return _share_of_squares(got, want, self._margin)
         if kernel == "kept_norms":
             return _share_of_squares(got, want)
         tolerance = _tolerance(kernel, self._arguments)
+        pairs = list(zip(results, expected, strict=True))
+        if kernel in _FACTORED_NORMS:
+            biases = [_share_of_values(*pair, tolerance) for pair in pairs[1:]]
+            return max([_share_of_squares(got, want, self._margin), *biases])
         if kernel.endswith("sample_grads"):
             # The bound needs the norms of the values that were kept, however those were rounded.
             kept = got.double().square_().flatten(1).sum(1)
             return max(_share_of_values(got, want, tolerance), _share_of_squares(results[1], kept))
-        pairs = zip(results, expected, strict=True)
-        return max(_share_of_values(got, want, tolerance) for got, want in pairs)
+        return max(_share_of_values(*pair, tolerance) for pair in pairs)
 
 
 def describe(error: float) -> str:

@@ -24,7 +24,7 @@ def _with_geometry(formula: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *args: formula(*args[:-5], _geometry(*args[-5:]))
 
 
-def _check(x: Tensor, g: Tensor, *settings: Any) -> tuple[ConvGeometry, tuple[int, ...]]:
+def check_images(x: Tensor, g: Tensor, *settings: Any) -> tuple[ConvGeometry, tuple[int, ...]]:
     """Returns the geometry and the weight's shape."""
     checks.dense("activations", x, x)
     checks.dense("output_grads", g, x, (x.dtype,))
@@ -61,7 +61,7 @@ def conv_ghost_norms(
 ) -> Tensor:
     """Squared norms ‖gᵢ‖² `[B]` from the Grams of the patches, raised by a margin for rounding."""
     data = (activations, output_grads)
-    geometry, _ = _check(*data, kernel_size, stride, padding, dilation, groups)
+    geometry, _ = check_images(*data, kernel_size, stride, padding, dilation, groups)
     samples = activations.shape[0]
     return launch("conv_ghost_norms", data, (*data, geometry), lambda: zeros(activations, samples))
 
@@ -78,7 +78,7 @@ def conv_sample_grads(
 ) -> tuple[Tensor, Tensor]:
     """The gradients gᵢ `[B, P, C/groups, *kernel_size]` and their squared norms `[B]`."""
     data = (activations, output_grads)
-    geometry, shape = _check(*data, kernel_size, stride, padding, dilation, groups)
+    geometry, shape = check_images(*data, kernel_size, stride, padding, dilation, groups)
     samples = activations.shape[0]
     return launch(
         "conv_sample_grads",
@@ -101,7 +101,7 @@ def conv_clipped_sum(
 ) -> Tensor:
     """Σ cᵢgᵢ in the weight's shape. A sample whose factor is zero adds exactly zero."""
     data = (activations, output_grads)
-    geometry, shape = _check(*data, kernel_size, stride, padding, dilation, groups)
+    geometry, shape = check_images(*data, kernel_size, stride, padding, dilation, groups)
     checks.factors(factors, activations)
     args = (*data, geometry, factors, None)
     return launch("conv_clipped_sum", data, args, lambda: zeros(activations, *shape))
@@ -121,7 +121,7 @@ def conv_clip_accumulate_(
 ) -> None:
     """`out += conv_clipped_sum(...)`, fused."""
     data = (activations, output_grads)
-    geometry, shape = _check(*data, kernel_size, stride, padding, dilation, groups)
+    geometry, shape = check_images(*data, kernel_size, stride, padding, dilation, groups)
     checks.factors(factors, activations)
     checks.accumulator("out", out, activations, shape)
     launch_in_place("conv_clipped_sum", data, (*data, geometry, factors, out), [out])

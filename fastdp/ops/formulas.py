@@ -33,6 +33,24 @@ def linear_clipped_sum(a: Tensor, g: Tensor, factors: Tensor) -> Tensor:
     return (widen(g) * factors[:, None, None]).flatten(0, 1).T @ widen(a).flatten(0, 1)
 
 
+def grouped_ghost_norms(
+    activations: Sequence[Tensor], output_grads: Sequence[Tensor], biases: Sequence[bool]
+) -> tuple[Tensor, Tensor]:
+    squares = torch.stack(list(map(linear_ghost_norms, activations, output_grads)))
+    sums = [
+        widen(g if bias else g[..., :0]).sum(1)
+        for g, bias in zip(output_grads, biases, strict=True)
+    ]
+    return squares, torch.cat(sums, 1)
+
+
+def grouped_clipped_sums(
+    activations: Sequence[Tensor], output_grads: Sequence[Tensor], factors: Tensor
+) -> list[Tensor]:
+    layers = zip(activations, output_grads, strict=True)
+    return [linear_clipped_sum(a, g, factors) for a, g in layers]
+
+
 def conv_ghost_norms(x: Tensor, g: Tensor, geometry: ConvGeometry) -> Tensor:
     return linear_ghost_norms(patches(x, geometry), pixels(g, geometry.groups))
 

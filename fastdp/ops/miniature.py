@@ -1,7 +1,7 @@
-"""Scales a call down, so that trying kernels on it takes bounded memory and time."""
+"""Scales a call down, so that checking and timing kernels on it takes bounded memory and time."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -32,6 +32,12 @@ def _halved(size: int) -> int:
     return size // (2 * ALIGNMENT) * ALIGNMENT + size % ALIGNMENT
 
 
+def _capped(size: int, cap: int) -> int:
+    while size > cap:
+        size = _halved(size)
+    return size
+
+
 def _cropped(size: Sequence[int], geometry: ConvGeometry, longest: int) -> list[int]:
     """An image in which the kernel still fits."""
     axes = zip(size, geometry.kernel_size, geometry.dilation, strict=True)
@@ -54,7 +60,8 @@ def _resized(kernel: str, arguments: Arguments, sizes: dict[str, int]) -> Argume
             for item in value:
                 own = item.shape[len(names) :]
                 trailing = list(own) if own.numel() <= sizes["*"] else [sizes["*"]]
-                resized[role].append(_meta(item, leading + trailing))
+                shape = [*map(_capped, item.shape, leading), *trailing]
+                resized[role].append(_meta(item, shape))
     if "vocabulary" in arguments:
         resized["vocabulary"] = sizes["p"]
     return resized
@@ -65,7 +72,8 @@ def _sizes(kernel: str, arguments: Arguments) -> dict[str, int]:
     for role, names in signatures.axes(kernel).items():
         value = arguments.get(role)
         for tensor in signatures.tensors_in(value):
-            sizes.update(zip(names, tensor.shape, strict=False))
+            for name, size in zip(names, tensor.shape, strict=False):
+                sizes[name] = max(sizes.get(name, 0), size)
             if not isinstance(value, Tensor):
                 sizes["*"] = max(sizes.get("*", 0), tensor.shape[len(names) :].numel())
     if "geometry" in arguments:
@@ -74,24 +82,48 @@ def _sizes(kernel: str, arguments: Arguments) -> dict[str, int]:
 
 
 def elements(kernel: str, args: Sequence[Any]) -> int:
-    """The size of a call's arguments, and of the gradients or the Gram built from them."""
+    """The size of a call's arguments, and of the gradients, patches or Gram built from them.
+
+    A tensor that stands in several places counts once.
+    """
     arguments = signatures.named(kernel, args)
     sizes = _sizes(kernel, arguments)
     weight, rows = sizes.get("p", 0) * sizes.get("d", 0), sizes.get("T", 0)
+    if layers := signatures.layers(arguments):
+        weight = sum(a.shape[2] * g.shape[2] for a, g in layers)
     if "geometry" in arguments:
         weight = math.prod(arguments["geometry"].weight_shape(sizes["C"], sizes["P"]))
         rows = arguments["g"].shape[2:].numel()
-    copies = sizes["B"] if kernel.endswith("sample_grads") else 1
-    built = rows * rows if "ghost" in kernel else copies * weight
-    return sum(tensor.numel() for tensor in signatures.tensors_in(args)) + built
+    if kernel == "conv_rows":
+        built = sizes["B"] * rows * weight // sizes["P"]
+    elif "ghost" in kernel:
+        built = rows * rows
+    else:
+        built = weight * (sizes["B"] if kernel.endswith("_grads") else 1)
+    distinct = {id(tensor): tensor for tensor in signatures.tensors_in(args)}
+    return sum(tensor.numel() for tensor in distinct.values()) + built
+
+
+def _form(tensor: Tensor) -> Hashable:
+    return tensor.shape, tensor.stride()
+
+
+def _one_layer_of_each_form(arguments: Arguments) -> Arguments:
+    pairs = signatures.layers(arguments)
+    chosen = {(_form(a), _form(g)): i for i, (a, g) in enumerate(pairs)}.values()
+    return {
+        role: [value[i] for i in chosen] if pairs and isinstance(value, list | tuple) else value
+        for role, value in arguments.items()
+    }
 
 
 def within(kernel: str, args: Sequence[Any], limit: int) -> tuple[Any, ...]:
     """Meta arguments like `args`, with axes halved until the call has at most `limit` elements.
 
     Sizes keep their remainder modulo 16. A convolution keeps its channels, even above the limit.
+    Of layers with equal shapes, one is left.
     """
-    arguments = signatures.named(kernel, args)
+    arguments = _one_layer_of_each_form(signatures.named(kernel, args))
     sizes = _sizes(kernel, arguments)
     small = tuple(_resized(kernel, arguments, sizes).values())
     for names, least in _CUTS:
@@ -103,3 +135,35 @@ def within(kernel: str, args: Sequence[Any], limit: int) -> tuple[Any, ...]:
             sizes[longest] = _halved(sizes[longest])
             small = tuple(_resized(kernel, arguments, sizes).values())
     return small
+
+
+def _sharing_inputs(arguments: Arguments) -> tuple[Any, ...]:
+    """In each list that is only read, one tensor stands for all of its form."""
+    shared = dict(arguments)
+    for role, value in arguments.items():
+        if role not in signatures.WRITTEN and isinstance(value, list):
+            first: dict[Hashable, Tensor] = {}
+            shared[role] = [
+                first.setdefault(_form(item), item) if isinstance(item, Tensor) else item
+                for item in value
+            ]
+    return tuple(shared.values())
+
+
+def with_fewer_samples(kernel: str, args: Sequence[Any], limit: int) -> tuple[Any, ...]:
+    """Meta arguments with every layer, width and length of `args`, which decide what is fastest.
+
+    The batch is halved until it has at most `limit` elements more than one sample would.
+    """
+    arguments = signatures.named(kernel, args)
+    sizes = _sizes(kernel, arguments)
+    if "B" not in sizes:
+        return within(kernel, args, limit)
+
+    def form(samples: int) -> tuple[Any, ...]:
+        return _sharing_inputs(_resized(kernel, arguments, sizes | {"B": samples}))
+
+    samples, most = sizes["B"], limit + elements(kernel, form(1))
+    while elements(kernel, form(samples)) > most:
+        samples = _halved(samples)
+    return form(samples)

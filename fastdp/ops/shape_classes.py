@@ -45,6 +45,11 @@ def classify(kernel: str, args: Sequence[Any]) -> ShapeClass:
         elif role in axes:
             fixed += [value[0].dtype, all(map(Tensor.is_contiguous, value))]
             sizes += [len(value), sum(map(Tensor.numel, value))]
+            if "T" in axes[role]:
+                # A list of layers: their widths decide the tiles, and T how full those are.
+                shapes = [tensor.shape for tensor in value]
+                fixed.append(frozenset(shape[2] for shape in shapes))
+                sizes += [shapes[0][0], max(shape[1] for shape in shapes)]
     if kernel.startswith("linear"):
         # A single row has kernels of its own.
         fixed.append(args[0].shape[1] == 1)

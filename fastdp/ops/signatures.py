@@ -15,10 +15,12 @@ Arguments = dict[str, Any]
 WRITTEN = ("out", "outs", "tensors")
 
 # One letter for each leading axis, by the first word of the kernel's name. The axes after those,
-# a convolution's pixels or a kept gradient's own, have no name. S is a tied layer's T.
+# a convolution's pixels or a kept gradient's own, have no name. S is a tied layer's T. In a list,
+# only B is the same for every tensor.
 _TABLE = {"ids": "BT", "g": "BTd", "factors": "B", "out": "pd", "out_a": "BSd", "out_g": "BSp"}
 _AXES = {
     "linear": {"a": "BTd", "g": "BTp", "mask": "pd", "factors": "B", "out": "pd"},
+    "grouped": {"activations": "BTd", "output_grads": "BTp", "factors": "B", "outs": "pd"},
     "conv": {"x": "BC", "g": "BP", "factors": "B", "out": "Pc"},
     "embedding": _TABLE,
     "tied": _TABLE,
@@ -54,6 +56,12 @@ def tensors_in(value: Any) -> list[Tensor]:
 
 def written(arguments: Arguments) -> list[Tensor]:
     return tensors_in([arguments.get(name) for name in WRITTEN])
+
+
+def layers(arguments: Arguments) -> list[tuple[Tensor, Tensor]]:
+    """The activations and output gradients of each layer of a grouped call, and else nothing."""
+    pairs = zip(arguments.get("activations", ()), arguments.get("output_grads", ()), strict=True)
+    return list(pairs)
 
 
 def tf32_setting(kernel: str) -> Any:

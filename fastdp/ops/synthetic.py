@@ -55,6 +55,8 @@ def _random(role: str, template: Tensor, vocabulary: int, generator: torch.Gener
     shape, offset = template.shape, int(template.storage_offset()) % ALIGNMENT
     strides = strides_like(template, shape)
     length = offset + 1 + sum((n - 1) * step for n, step in zip(shape, strides, strict=True))
+    # The last of a matrix's padded rows has its padding too.
+    length += -length % ALIGNMENT
     options: dict[str, Any] = {"generator": generator, "device": generator.device}
     if role == "ids":
         # Log-uniform, as in text: a few tokens repeat often.
@@ -70,7 +72,7 @@ def _random(role: str, template: Tensor, vocabulary: int, generator: torch.Gener
 def like(kernel: str, args: Sequence[Any], device: torch.device) -> tuple[Any, ...]:
     """Arguments of unit scale on `device`, the same each time. `args` may be meta tensors.
 
-    Torch's global generator is left alone.
+    A tensor that a list holds twice is made once. Torch's global generator is left alone.
     """
     generator = torch.Generator(device).manual_seed(_SEED)
     arguments = signatures.named(kernel, args)
@@ -84,7 +86,9 @@ def like(kernel: str, args: Sequence[Any], device: torch.device) -> tuple[Any, .
         elif isinstance(value, Tensor):
             arguments[role] = _random(role, value, vocabulary, generator)
         elif isinstance(value, list | tuple) and role in signatures.axes(kernel):
-            arguments[role] = [_random(role, item, vocabulary, generator) for item in value]
+            distinct = {id(item): item for item in value}.items()
+            made = {key: _random(role, item, vocabulary, generator) for key, item in distinct}
+            arguments[role] = [made[id(item)] for item in value]
     return tuple(arguments.values())
 
 
@@ -101,6 +105,8 @@ def poison(kernel: str, args: Sequence[Any]) -> None:
 def cancel(kernel: str, args: Sequence[Any]) -> None:
     """Makes the rows of sample 0 nearly cancel: equal inputs, and gradients that add up to zero."""
     arguments = signatures.named(kernel, args)
+    for layer in signatures.layers(arguments):
+        cancel("linear_ghost_norms", layer)
     if "weight" in arguments:
         # For a normalisation layer, what cancels is a large mean in the variance.
         arguments["x"][0] += 64

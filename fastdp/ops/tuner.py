@@ -1,11 +1,13 @@
 """Checks and times the backends on the first call of each class of shapes."""
 
+import functools
+import itertools
 import math
 import textwrap
 import time
 import warnings
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import torch
 
@@ -14,25 +16,50 @@ from fastdp.ops import comparison, miniature, signatures, synthetic
 from fastdp.ops.shape_classes import classify
 
 REFERENCE = "torch"
-# The most elements in a trial call. The smaller limits are for when memory runs out.
+# The most elements in a call that is checked, and in one that is timed. The smaller limits are for
+# when memory runs out.
 ELEMENT_LIMITS = (1 << 25, 1 << 21, 1 << 17)
+TIMED_ELEMENT_LIMITS = (1 << 28, 1 << 24)
 _ROUNDS, _CALLS_A_ROUND, _SECONDS = 5, 3, 0.2
 
+# By the name of a backend, followed by a label if it is one of that kernel's variants.
 Kernels = dict[str, Kernel]
+Result = TypeVar("Result")
 
 
-def _wait(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
+def _on_device_clock(device: torch.device, work: Callable[[], None]) -> float:
+    """Seconds on the stream that does the work, with any gaps in which it waits for the host."""
+    stream = torch.cuda.current_stream(device)
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    torch.cuda.synchronize(device)
+    start.record(stream)
+    work()
+    end.record(stream)
+    end.synchronize()
+    return start.elapsed_time(end) / 1e3
+
+
+def _first_that_fits(trial: Callable[[Any], Result], forms: Iterator[Any]) -> Result:
+    """`trial` of the first of `forms` for which there is enough memory."""
+    form = next(forms)
+    while True:
+        try:
+            return trial(form)
+        except torch.OutOfMemoryError:
+            if (form := next(forms, None)) is None:
+                raise
 
 
 class Tuner:
-    """Remembers, for this process, which backend won each class and which kernels failed."""
+    """Remembers, for this process, which kernel won each class and which kernels failed.
 
-    def __init__(self, clock: Callable[[], float] = time.perf_counter) -> None:
+    A GPU's work is timed with its own events, unless a `clock` is given.
+    """
+
+    def __init__(self, clock: Callable[[], float] | None = None) -> None:
         self._clock = clock
         self._choices: dict[Hashable, list[tuple[tuple[int, ...], str]]] = {}
-        # The reason for each kernel name, backend and device.
+        # The reason for each kernel name, backend or variant, and device.
         self.dropped: dict[tuple[str, str, torch.device], str] = {}
 
     def run(
@@ -43,14 +70,13 @@ class Tuner:
         args: Sequence[Any],
     ) -> tuple[str, Any]:
         """The chosen backend and its result. `candidates` ends with the reference."""
-        kernels = {
-            backend: kernel
-            for backend, kernel in candidates
-            if (name, backend, device) not in self.dropped and kernel.accepts(*args)
-        }
+        kernels: Kernels = {}
+        for backend, kernel in candidates:
+            kernels |= kernel.accepting(backend, *args)
+        kernels = self._left(name, device, kernels)
         backend = self._choose(name, device, kernels, args) if len(kernels) > 1 else REFERENCE
         try:
-            return backend, kernels[backend].run(*args)
+            return backend.partition(" ")[0], kernels[backend].run(*args)
         except Exception as error:
             # Other sizes of the class can need another compilation, which can fail in its turn.
             if backend == REFERENCE or isinstance(error, torch.OutOfMemoryError):
@@ -81,28 +107,22 @@ class Tuner:
         return {key: kernels[key] for key in kernels if (name, key, device) not in self.dropped}
 
     def _tune(self, name: str, device: torch.device, kernels: Kernels, args: Sequence[Any]) -> str:
-        for limit in ELEMENT_LIMITS[:-1]:
-            try:
-                return self._trial(name, device, kernels, miniature.within(name, args, limit))
-            except torch.OutOfMemoryError:
-                continue
-        return self._trial(name, device, kernels, miniature.within(name, args, ELEMENT_LIMITS[-1]))
+        def small() -> Iterator[Any]:
+            return (miniature.within(name, args, limit) for limit in ELEMENT_LIMITS)
 
-    def _trial(self, name: str, device: torch.device, kernels: Kernels, form: Sequence[Any]) -> str:
-        args = synthetic.like(name, form, device)
-        self._check(name, device, self._left(name, device, kernels), args)
+        _first_that_fits(functools.partial(self._check, name, device, kernels), small())
         kernels = self._left(name, device, kernels)
         if len(kernels) == 1 or torch.are_deterministic_algorithms_enabled():
             # Backends round differently, so a choice by timing would not repeat in another run.
             return next(iter(kernels))
-        seconds = self._seconds(device, kernels, args)
+        real = (miniature.with_fewer_samples(name, args, limit) for limit in TIMED_ELEMENT_LIMITS)
+        race = functools.partial(self._seconds, name, device, kernels)
+        seconds = _first_that_fits(race, itertools.chain(real, small()))
         return min(seconds, key=seconds.__getitem__)
 
-    def _check(
-        self, name: str, device: torch.device, kernels: Kernels, args: Sequence[Any]
-    ) -> None:
-        compare = comparison.Comparison(name, args)
-        for backend, kernel in kernels.items():
+    def _check(self, name: str, device: torch.device, kernels: Kernels, form: Any) -> None:
+        compare = comparison.Comparison(name, synthetic.like(name, form, device))
+        for backend, kernel in self._left(name, device, kernels).items():
             if backend == REFERENCE:
                 continue
             try:
@@ -116,24 +136,38 @@ class Tuner:
                 self._drop(name, backend, device, comparison.describe(error))
 
     def _seconds(
-        self, device: torch.device, kernels: Kernels, args: Sequence[Any]
+        self, name: str, device: torch.device, kernels: Kernels, form: Any
     ) -> dict[str, float]:
-        """Wall time, since a step pays for launches too. The least of some rounds sheds noise."""
-        # The other kernels were warmed up by their check.
-        kernels[REFERENCE].run(*args)
-        best = dict.fromkeys(kernels, math.inf)
-        began = self._clock()
+        """The least time of some rounds, which sheds noise."""
+        args = synthetic.like(name, form, device)
+        for backend, kernel in self._left(name, device, kernels).items():
+            # These sizes may need a compilation of their own, which can fail.
+            try:
+                kernel.run(*args)
+            except Exception as failure:
+                if backend == REFERENCE or isinstance(failure, torch.OutOfMemoryError):
+                    raise
+                self._drop(name, backend, device, failure)
+        best, spent = dict.fromkeys(self._left(name, device, kernels), math.inf), 0.0
         for _ in range(_ROUNDS):
-            for backend, kernel in kernels.items():
-                _wait(device)
-                start = self._clock()
-                for _ in range(_CALLS_A_ROUND):
-                    kernel.run(*args)
-                _wait(device)
-                best[backend] = min(best[backend], self._clock() - start)
-            if self._clock() - began > _SECONDS:
+            for backend in best:
+                seconds = self._timed(device, kernels[backend], args)
+                best[backend], spent = min(best[backend], seconds), spent + seconds
+            if spent > _SECONDS:
                 break
         return best
+
+    def _timed(self, device: torch.device, kernel: Kernel, args: Sequence[Any]) -> float:
+        def work() -> None:
+            for _ in range(_CALLS_A_ROUND):
+                kernel.run(*args)
+
+        if self._clock is None and device.type == "cuda":
+            return _on_device_clock(device, work)
+        clock = self._clock or time.perf_counter
+        start = clock()
+        work()
+        return clock() - start
 
     def _drop(self, name: str, backend: str, device: torch.device, cause: Exception | str) -> None:
         if isinstance(cause, Exception):
