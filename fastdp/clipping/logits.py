@@ -13,10 +13,23 @@ from torch import Tensor
 from fastdp.clipping import site
 from fastdp.clipping.graph import behind
 from fastdp.clipping.layouts import Layout
-from fastdp.clipping.pieces import chunks
+from fastdp.clipping.pieces import CHUNK_ELEMENTS, chunks
 from fastdp.clipping.records import KeptRecord, LinearRecord, OutputRecord, Record
 from fastdp.clipping.rules import EmbeddingRule
+from fastdp.kernels import alignment
 from fastdp.kernels.numerics import wide
+from fastdp.ops import tensor_cores
+
+# The logits of one piece on an accelerator. At GPT-2's vocabulary that is 5,000 rows, which give
+# the narrowest of its products a tile for each multiprocessor of an H100.
+_ACCELERATOR_ELEMENTS = 1 << 28
+
+
+class Piece(NamedTuple):
+    samples: slice
+    losses: Tensor  # Of each token.
+    grads: Tensor  # At the logits.
+    input_grads: Tensor | None
 
 
 class Head(NamedTuple):
@@ -29,14 +42,24 @@ class Head(NamedTuple):
     valid: Tensor
     smoothing: float
 
-    def pieces(self) -> Iterator[tuple[slice, Tensor, Tensor]]:
-        """For a few samples at a time: the token losses, and their gradients at the logits."""
+    def padded(self) -> tuple[Tensor, Tensor | None]:
+        """The weight and the bias, with zeros up to a vocabulary that tensor cores are fast on."""
+        weight, bias = self.weight, self.bias
+        if not tensor_cores.serve(weight) or alignment.padded_width(len(weight)) == len(weight):
+            return weight, bias
+        bias = None if bias is None else alignment.zero_padded(bias)
+        return alignment.zero_padded(weight, axis=0), bias
+
+    def pieces(self, for_input: bool = False) -> Iterator[Piece]:
+        """The losses and gradients of a few samples at a time."""
         (samples, rows, _), vocabulary = self.hidden.shape, len(self.weight)
-        for chunk in chunks(samples, rows * vocabulary):
+        weight, bias = self.padded()
+        limit = CHUNK_ELEMENTS if self.hidden.is_cpu else _ACCELERATOR_ELEMENTS
+        for chunk in chunks(samples, rows * vocabulary, limit):
             with torch.autocast(self.hidden.device.type, enabled=False):
-                logits = torch.nn.functional.linear(self.hidden[chunk], self.weight, self.bias)
-            logits, valid = logits.to(wide(logits.dtype)), self.valid[chunk, :, None]
-            labels = self.labels[chunk, :, None]
+                product = torch.nn.functional.linear(self.hidden[chunk], weight, bias)
+            logits = product[..., :vocabulary].to(wide(product.dtype))
+            labels, valid = self.labels[chunk, :, None], self.valid[chunk, :, None]
             logits -= logits.amax(-1, keepdim=True)
             target = logits.gather(-1, labels)
             if self.smoothing:
@@ -48,12 +71,17 @@ class Head(NamedTuple):
             if self.smoothing:
                 grads -= counts * (self.smoothing / vocabulary)
             losses = torch.where(valid, total.log() - target, 0).squeeze(-1)
-            yield chunk, losses, grads.to(self.hidden.dtype)
-            del logits, grads
+            # The gradients take the place of the logits, whose padding is zero or else belongs to
+            # a row that is not finite anyway. For wide dtypes they are there already.
+            if product.dtype != grads.dtype:
+                grads = product[..., :vocabulary].copy_(grads)
+            del logits
+            yield Piece(chunk, losses, grads, product @ weight if for_input else None)
+            del product, grads
 
     def accumulate(self, out: Tensor, factors: Tensor) -> Tensor:
         """Adds Σ cᵢgᵢ of the weight to `out`."""
-        for chunk, _, grads in self.pieces():
+        for chunk, _, grads, _ in self.pieces():
             LinearRecord(self.hidden[chunk], grads).accumulate(out, factors[chunk])
             del grads
         return out
@@ -83,7 +111,7 @@ class LogitsRecord(OutputRecord):
 
     def in_memory(self) -> LinearRecord:
         hidden, scales = self.tensors
-        grads = torch.cat([grads for _, _, grads in self._head.pieces()])
+        grads = torch.cat([piece.grads for piece in self._head.pieces()])
         return LinearRecord(hidden.to(scales.dtype), grads * scales[:, None, None])
 
     def grouped(self, layout: Layout) -> Record:
@@ -105,7 +133,7 @@ class LogitsRecord(OutputRecord):
             return LinearRecord(hidden, columns).cross_terms(places, grads) * scales
         parts = [
             LinearRecord(hidden[chunk], output_grads).cross_terms(ids[chunk], grads[chunk])
-            for chunk, _, output_grads in self._head.pieces()
+            for chunk, _, output_grads, _ in self._head.pieces()
         ]
         return torch.cat(parts) * scales
 
@@ -141,10 +169,10 @@ class _Loss(torch.autograd.Function):
         (ids,) = lookup
         needs = (*ctx.needs_input_grad[3:], False)
         losses, input_grads, bias_grads, summaries = [], [], [], []
-        for chunk, token_losses, grads in head.pieces():
+        for chunk, token_losses, grads, at_input in head.pieces(for_input=needs[0]):
             losses.append(token_losses.sum(1))
             if needs[0]:
-                input_grads.append(grads @ head.weight)
+                input_grads.append(at_input)
             if needs[2]:
                 bias_grads.append(grads.sum(1, dtype=wide(grads.dtype)))
             if needs[1] and clipped:
@@ -229,7 +257,7 @@ def summed_losses(
     ]
     head = Head._make((*operands, torch.where(valid, labels, 0), valid, smoothing))
     if not torch.is_grad_enabled():
-        return torch.cat([losses.sum(1) for _, losses, _ in head.pieces()])
+        return torch.cat([piece.losses.sum(1) for piece in head.pieces()])
     weights = [weight] if bias is None else [weight, bias]
     channel = site.channel_of([one for one in weights if one.requires_grad])
     if channel is None:

@@ -21,6 +21,7 @@ from fastdp.clipping.records import (
 from fastdp.clipping.routes import SLOW
 from fastdp.kernels import numerics
 from fastdp.kernels.numerics import wide
+from fastdp.ops import tensor_cores
 
 
 class Part(NamedTuple):
@@ -78,9 +79,9 @@ def in_part(record: Record, part: Part, shape: tuple[int, ...]) -> Record:
 
 
 class TiedRecord(Record):
-    """An embedding without padding and a linear layer with one weight."""
+    """An embedding without padding and a linear layer, factored or kept, with one weight."""
 
-    def __init__(self, embedding: Record, linear: OutputRecord) -> None:
+    def __init__(self, embedding: Record, linear: Record) -> None:
         super().__init__(*embedding.tensors, *linear.tensors)
         self.embedding, self.linear, self.route = embedding, linear, linear.route
 
@@ -88,13 +89,22 @@ class TiedRecord(Record):
         return KeptRecord(self.embedding.kept().tensors[0] + self.linear.kept().tensors[0])
 
     def squared_norms(self) -> Tensor:
-        ids, g = self.embedding.tensors
-        cross = self.linear.cross_terms(ids, g)
-        total = self.embedding.squared_norms() + self.linear.squared_norms() + cross
+        (ids, g), linear = self.embedding.tensors, self.linear
+        lookups, outputs = self.embedding.squared_norms(), linear.squared_norms()
         # The two layers may cancel each other, which neither one's own margin allows for.
-        rows, d, p = self.linear.sizes
-        s = self.linear.magnitudes() + row_squares(g).sqrt().sum(1)
-        return numerics.with_ghost_margin(total, s, rows + g.shape[1], d, p)
+        s = row_squares(g).sqrt().sum(1)
+        if isinstance(linear, OutputRecord):
+            total, (rows, d, p) = lookups + outputs + linear.cross_terms(ids, g), linear.sizes
+            s, truncating = s + linear.magnitudes(), tensor_cores.serve(linear.tensors[0])
+            return numerics.with_ghost_margin(total, s, rows + g.shape[1], d, p, truncating)
+        grads = linear.tensors[0]
+        looked_up = grads.gather(1, ids[..., None].expand_as(g))
+        total = lookups + outputs + 2 * (looked_up * g.to(outputs.dtype)).sum((1, 2))
+        # The kept gradient is summed as it is stored, so it counts as one row and the lookups as
+        # another. The lookups' rows may still cancel within the cross term.
+        _, p, d = grads.shape
+        total = numerics.with_ghost_margin(total, lookups.sqrt() + outputs.sqrt(), 2, d, p)
+        return numerics.with_base_margin(total, 2 * s * outputs.sqrt())
 
     def clipped_sum(self, factors: Tensor) -> Tensor:
         total = self.linear.clipped_sum(factors)
@@ -153,6 +163,8 @@ def merge(records: Sequence[Record], wanted: str | None) -> Record:
     embedding = EmbeddingRecord(*rows, settings=(lookups[0].settings[0], -1))
     if not linears:
         return embedding
-    if isinstance(linears[0], LinearRecord):
-        linears[0].routed(wanted, can_keep=False)
-    return TiedRecord(embedding, linears[0])
+    (linear,) = linears
+    if not isinstance(linear, LinearRecord):
+        return TiedRecord(embedding, linear)
+    # In fp32, the gradients of a whole vocabulary would be too much to hold.
+    return TiedRecord(embedding, linear.routed(wanted, tensor_cores.serve(linear.tensors[0])))

@@ -7,7 +7,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastdp import ops
 from fastdp.clipping.chains import Chains
 from fastdp.clipping.cuts import Cuts
 from fastdp.clipping.layouts import SILENT
@@ -15,15 +14,12 @@ from fastdp.clipping.merging import merge
 from fastdp.clipping.objective import Objective
 from fastdp.clipping.phases import BACKWARD, NORMS, SECOND_BACKWARD, Phases
 from fastdp.clipping.probe import Prover
-from fastdp.clipping.records import KeptRecord, Record
+from fastdp.clipping.records import Record
 from fastdp.clipping.routes import SLOW
 from fastdp.clipping.site import Edge, SiteNode, Visit
 from fastdp.clipping.slots import Slot
 from fastdp.clipping.sums import GradientSums
 from fastdp.errors import FastDPError
-
-# Squared norms, `[B]` or `[N,B]`, each with the one or N parameters that it is of.
-Squares = list[tuple[list[Slot], Tensor]]
 
 
 class Proven(NamedTuple):
@@ -198,20 +194,3 @@ class SumPass(Pass):
 
     def run(self) -> None:
         self._backward()
-
-
-def squared_norms(records: dict[Slot, Record], phases: Phases) -> Squares:
-    """Small parameters share a call."""
-    squares = []
-    together: dict[tuple[torch.device, torch.dtype], dict[Slot, Tensor]] = {}
-    for slot, record in records.items():
-        if isinstance(record, KeptRecord) and len(record.tensors) == 1:
-            (grads,) = record.tensors
-            together.setdefault((grads.device, grads.dtype), {})[slot] = grads
-        else:
-            with phases.span(NORMS, (slot,)):
-                squares.append(([slot], record.squared_norms()))
-    for group in together.values():
-        with phases.span(NORMS, slots := list(group)):
-            squares.append((slots, ops.kept_norms(list(group.values()))))
-    return squares

@@ -10,11 +10,11 @@ from torch.autograd.graph import GradientEdge
 Ends = Sequence[Tensor | GradientEdge]
 
 # Per-sample gradients are made for a few samples at a time, about this many elements.
-_CHUNK_ELEMENTS = 1 << 24
+CHUNK_ELEMENTS = 1 << 24
 
 
-def chunks(samples: int, elements_each: int) -> list[slice]:
-    step = max(1, _CHUNK_ELEMENTS // max(elements_each, 1))
+def chunks(samples: int, elements_each: int, limit: int = CHUNK_ELEMENTS) -> list[slice]:
+    step = max(1, limit // max(elements_each, 1))
     return [slice(start, start + step) for start in range(0, samples, step)]
 
 

@@ -10,11 +10,20 @@ import torch
 from torch import Tensor
 
 from fastdp import ops
-from fastdp.clipping.layouts import Layout
-from fastdp.clipping.routes import GHOST, KEEP, SLOW, STREAM, Costs, choose_route
-from fastdp.kernels import numerics
+from fastdp.clipping.layouts import Layout, Regular
+from fastdp.clipping.routes import (
+    GHOST,
+    KEEP,
+    SLOW,
+    STREAM,
+    Costs,
+    choose_on_tensor_cores,
+    choose_route,
+)
+from fastdp.kernels import alignment, numerics
 from fastdp.kernels.geometry import ConvGeometry
 from fastdp.kernels.numerics import wide
+from fastdp.ops import tensor_cores
 
 
 def _bytes_per_sample(tensor: Tensor) -> int:
@@ -25,6 +34,8 @@ class Record(ABC):
     """Tensors whose first axis is the sample, and integers: all that can cross a compiled graph."""
 
     route = GHOST
+    # Whether its tensors are a linear layer's A and G, which go to the grouped ops with others'.
+    shares_launches = False
 
     def __init__(self, *tensors: Tensor, settings: Sequence[int] = ()) -> None:
         self.tensors = tensors
@@ -100,6 +111,51 @@ class SlowRecord(KeptRecord):
     route = SLOW
 
 
+class BiasRecord(Record):
+    """A linear layer's output gradients `[B,T,p]`, as the record of its bias; the layer's d.
+
+    On tensor cores their sum over T waits for the weight's ghost norm, which reads them anyway.
+    """
+
+    route = KEEP
+    _kept: KeptRecord | None = None
+
+    @property
+    def bytes_per_sample(self) -> int:
+        (g,) = self.tensors
+        return g.shape[2] * wide(g.dtype).itemsize
+
+    def routed(self, wanted: str | None) -> Record:
+        _, rows, p = self.tensors[0].shape
+        weight_route = wanted or choose_on_tensor_cores(rows, self.settings[0], p)
+        return self if weight_route == GHOST else self.kept()
+
+    def grouped(self, layout: Layout) -> Record:
+        if isinstance(layout, Regular) and layout.outer == 1:
+            return super().grouped(layout)
+        # Regrouping these rows would copy them.
+        (g,) = self.tensors
+        return (KeptRecord(g[:, 0]) if g.shape[1] == 1 else self.kept()).grouped(layout)
+
+    def _with(self, *tensors: Tensor) -> Record:
+        return BiasRecord(*tensors, settings=self.settings)
+
+    def kept(self) -> KeptRecord:
+        if self._kept is None:
+            (g,) = self.tensors
+            self._kept = KeptRecord(g.sum(1, dtype=wide(g.dtype)))
+        return self._kept
+
+    def squared_norms(self) -> Tensor:
+        return self.kept().squared_norms()
+
+    def clipped_sum(self, factors: Tensor) -> Tensor:
+        return self.kept().clipped_sum(factors)
+
+    def accumulate(self, out: Tensor, factors: Tensor) -> None:
+        self.kept().accumulate(out, factors)
+
+
 class OutputRecord(Record):
     """Of a linear layer, which may be an output layer that is tied to an embedding."""
 
@@ -130,7 +186,17 @@ class LinearRecord(OutputRecord):
     def routed(self, wanted: str | None, can_keep: bool = True) -> Record:
         a, g = self.tensors
         (_, rows, d), p = a.shape, g.shape[2]
-        if wanted is None or (wanted == KEEP and not can_keep):
+        if wanted == KEEP and not can_keep:
+            wanted = None
+        if tensor_cores.serve(a):
+            self.route = wanted or choose_on_tensor_cores(rows, d, p, can_keep=can_keep)
+            if self.route == KEEP:
+                return KeptRecord(tensor_cores.linear_kept_grads(a, g))
+            # Once, for the norm and the sum.
+            self.tensors = alignment.aligned(a), alignment.aligned(g)
+            self.shares_launches = self.route == GHOST and 0 not in (rows, d, p)
+            return self
+        if wanted is None:
             kept_bytes = d * p * wide(a.dtype).itemsize
             costs = Costs(rows * rows * (d + p), rows * d * p, self.bytes_per_sample, kept_bytes)
             wanted = choose_route(costs, can_stream=True, can_keep=can_keep)
@@ -202,6 +268,26 @@ class MaskedRecord(Record):
         out.add_(self.clipped_sum(factors))
 
 
+class PatchRecord(Record):
+    """A convolution as a linear layer: patches `[B,T,d]`, and `[B,T,p]`; the weight's shape."""
+
+    shares_launches = True
+
+    def kept(self) -> KeptRecord:
+        grads, squares = ops.linear_sample_grads(*self.tensors)
+        return KeptRecord(grads.view(len(grads), *self.settings), squares)
+
+    def squared_norms(self) -> Tensor:
+        return ops.linear_ghost_norms(*self.tensors)
+
+    def clipped_sum(self, factors: Tensor) -> Tensor:
+        a, g = self.tensors
+        return ops.linear_clipped_sum(a, g, factors).view(self.settings)
+
+    def accumulate(self, out: Tensor, factors: Tensor) -> None:
+        out.add_(self.clipped_sum(factors))
+
+
 class ConvRecord(Record):
     """Input and output gradients; kernel size, stride, padding, dilation and groups, end to end."""
 
@@ -211,9 +297,25 @@ class ConvRecord(Record):
         per_axis = (tuple(self.settings[i * axes : (i + 1) * axes]) for i in range(4))
         return (*per_axis, self.settings[-1])
 
-    def routed(self, wanted: str | None) -> Record:
+    @property
+    def _weight_shape(self) -> tuple[int, ...]:
+        x, g = self.tensors
+        return ConvGeometry(*self._geometry).weight_shape(x.shape[1], g.shape[1])
+
+    def _on_tensor_cores(self, wanted: str | None) -> Record:
+        (x, g), geometry, shape = self.tensors, ConvGeometry(*self._geometry), self._weight_shape
         if wanted not in (GHOST, KEEP):
-            x, g = self.tensors
+            sizes = math.prod(g.shape[2:]), math.prod(shape[1:]), shape[0]
+            wanted = choose_on_tensor_cores(*sizes, unfolded=geometry.taps > 1)
+        if wanted == KEEP:
+            return KeptRecord(tensor_cores.conv_kept_grads(x, g, geometry).view(len(x), *shape))
+        return PatchRecord(*tensor_cores.conv_rows(x, g, geometry), settings=shape)
+
+    def routed(self, wanted: str | None) -> Record:
+        x, g = self.tensors
+        if tensor_cores.serve(x) and self.settings[-1] == 1 and x.numel():
+            return self._on_tensor_cores(wanted)
+        if wanted not in (GHOST, KEEP):
             geometry = ConvGeometry(*self._geometry)
             rows = math.prod(g.shape[2:])
             size = math.prod(geometry.weight_shape(x.shape[1], g.shape[1]))
@@ -250,6 +352,11 @@ class ConvRecord(Record):
 
 class StackedConvRecord(ConvRecord):
     """Several images for each sample, along one more spatial axis on which the kernel is 1."""
+
+    @property
+    def _weight_shape(self) -> tuple[int, ...]:
+        outputs, inputs, _, *kernel_size = super()._weight_shape
+        return outputs, inputs, *kernel_size
 
     def kept(self) -> KeptRecord:
         grads, squares = super().kept().tensors

@@ -6,6 +6,11 @@ from typing import NamedTuple
 GHOST, KEEP, STREAM = ROUTES = ("ghost", "keep", "stream")
 # Per-sample gradients in full, from a rule that works for any function. It cannot be asked for.
 SLOW = "slow"
+# How much of T²(d+p) tensor cores do while memory moves one 16-bit value. It is an estimate for an
+# H100: Grams at 300 TFLOP/s, and 3 TB/s.
+_GRAM_WORK_PER_VALUE = 200
+# The most memory that speed may cost there: gᵢ over A and G.
+_KEPT_PER_FACTORED = 2.5
 
 
 class Costs(NamedTuple):
@@ -30,6 +35,23 @@ def choose_route(costs: Costs, *, can_stream: bool, can_keep: bool = True) -> st
     if can_keep and (costs.kept_bytes <= 2 * costs.factored_bytes or not can_stream):
         return KEEP
     return STREAM
+
+
+def choose_on_tensor_cores(
+    rows: int, d: int, p: int, *, can_keep: bool = True, unfolded: bool = False
+) -> str:
+    """The route of a 16-bit layer on a GPU. Its costs are in values moved through memory.
+
+    Keep moves gᵢ three times: it is written, and read for its norm and for the sum. Ghost takes as
+    long as the slower of its Grams and of reading A and G. So long sequences keep from
+    T² > 600·dp/(d+p) on. A convolution whose patches are `unfolded` also writes and rereads those.
+    """
+    factored, kept = rows * (d + p), d * p
+    ghost = max(rows * factored / _GRAM_WORK_PER_VALUE, factored) + 2 * rows * d * unfolded
+    if can_keep and 3 * kept < ghost and kept <= _KEPT_PER_FACTORED * factored:
+        return KEEP
+    # Only one triangle of each Gram is computed.
+    return GHOST if can_keep or factored / 2 < kept else STREAM
 
 
 class PlanEntry(NamedTuple):

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fastdp.clipping.layouts import Layout, Regular
 from fastdp.clipping.merging import Part, in_part
-from fastdp.clipping.records import KeptRecord
+from fastdp.clipping.records import BiasRecord, KeptRecord
 from fastdp.clipping.rules import Rule
 from fastdp.clipping.site import Receiver, describe, enter, lowered_dtype
 
@@ -20,6 +20,8 @@ def _deliver(ctx: Any, receiver: Receiver, left: Sequence[Any], layout: Layout) 
             continue
         if not layout.one_row_each:
             record = record.grouped(layout)
+        if isinstance(record, BiasRecord) and not (ctx.direct and part is None):
+            record = record.kept()
         if part is not None:
             record = in_part(record, part, edge[0].variable.shape)
         receiver.deliver(edge, record)

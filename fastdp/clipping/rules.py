@@ -8,9 +8,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastdp import ops
-from fastdp.clipping.records import ConvRecord, EmbeddingRecord, KeptRecord, LinearRecord, Record
+from fastdp.clipping.records import (
+    BiasRecord,
+    ConvRecord,
+    EmbeddingRecord,
+    KeptRecord,
+    LinearRecord,
+    Record,
+)
+from fastdp.kernels import alignment
 from fastdp.kernels.geometry import ConvGeometry
 from fastdp.kernels.numerics import wide
+from fastdp.ops import tensor_cores
 
 # Whether the input, the weight and the bias need a gradient.
 Needs = tuple[bool, ...]
@@ -58,14 +67,23 @@ class LinearRule(NamedTuple):
         return output_axes - 1
 
     def backward(self, g: Tensor, x: Tensor, weight: Tensor, needs: Needs) -> Backward:
+        on_cores = not torch.compiler.is_compiling() and tensor_cores.serve(g)
+        weight, p = weight.T if self.transposed else weight, g.shape[-1]
+        padded = g
+        if on_cores and alignment.padded_width(p) > p:
+            # One copy of an odd width, such as a vocabulary's, serves every product with G.
+            padded, weight = alignment.zero_padded(g), alignment.zero_padded(weight, axis=0)
+            g = padded[..., :p]
         rows = _as_rows(g)
-        bias = None
-        if needs[2]:
+        bias: Record | None = None
+        if needs[2] and needs[1] and on_cores:
+            bias = BiasRecord(rows, settings=x.shape[-1:])
+        elif needs[2]:
             bias = KeptRecord(g if g.dim() == 2 else rows.sum(1, dtype=wide(g.dtype)))
         record = LinearRecord(_as_rows(x), rows) if needs[1] else None
         if self.transposed:
-            weight, record = weight.T, record and record.transposed()
-        return g @ weight if needs[0] else None, record, bias
+            record = record and record.transposed()
+        return padded @ weight if needs[0] else None, record, bias
 
 
 class ConvRule(NamedTuple):

@@ -6,9 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastdp.clipping import passes
+from fastdp.clipping import batching, passes
+from fastdp.clipping.batching import Squares
 from fastdp.clipping.bounds import PER_LAYER, WHOLE, ClipFunction, Group
-from fastdp.clipping.passes import Proven, Squares
+from fastdp.clipping.passes import Proven
 from fastdp.clipping.phases import NORMS, SUMS
 from fastdp.clipping.records import Record
 from fastdp.clipping.slots import Slot, Slots
@@ -40,7 +41,7 @@ class Job(NamedTuple):
     squares: Squares
 
     def measure(self, records: dict[Slot, Record]) -> list[Tensor]:
-        found = passes.squared_norms(records, self.proven.phases)
+        found = batching.squared_norms(records, self.proven.phases)
         self.squares.extend(found)
         return [part for _, part in found]
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastdp import ops
-from fastdp.clipping.phases import SUMS, Phases
-from fastdp.clipping.records import KeptRecord, Record
+from fastdp.clipping import batching
+from fastdp.clipping.phases import Phases
+from fastdp.clipping.records import Record
 from fastdp.clipping.slots import Slot
 from fastdp.errors import FastDPError
 from fastdp.kernels.numerics import wide
@@ -99,35 +99,4 @@ class GradientSums:
         """Adds Σ cᵢgᵢ to each parameter's sum, and empties `records` to free them as it goes."""
         if self.tap is not None:
             self.tap(records, factors)
-        kept: dict[tuple[object, ...], list[tuple[Slot, Tensor, Tensor | None]]] = {}
-        while records:
-            slot, record = records.popitem()
-            total, data = self._so_far(slot), record.tensors[-1]
-            if isinstance(record, KeptRecord):
-                data = record.tensors[0]
-                kind = (data.device, data.dtype, total is None)
-                kept.setdefault(kind, []).append((slot, data, total))
-                continue
-            with self._phases.span(SUMS, (slot,)):
-                if total is None:
-                    total = record.clipped_sum(_suited(factors, data))
-                else:
-                    record.accumulate(total, _suited(factors, data))
-                self._set(slot, total)
-        for group in kept.values():
-            slots, grads, totals = zip(*group, strict=True)
-            with self._phases.span(SUMS, slots):
-                if totals[0] is None:
-                    totals = tuple(ops.kept_clipped_sums(grads, _suited(factors, grads[0])))
-                else:
-                    ops.kept_clip_accumulate_(totals, grads, _suited(factors, grads[0]))
-                for slot, total in zip(slots, totals, strict=True):
-                    self._set(slot, total)
-
-
-def _suited(factors: Tensor, data: Tensor) -> Tensor:
-    """A model may spread over devices, or mix float64 with other dtypes."""
-    device, dtype = data.device, wide(data.dtype)
-    return (
-        factors if (factors.device, factors.dtype) == (device, dtype) else factors.to(device, dtype)
-    )
+        batching.add_clipped(records, factors, self._so_far, self._set, self._phases)
