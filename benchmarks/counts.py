@@ -23,8 +23,8 @@ from fastdp.clipping.objective import Objective
 from fastdp.clipping.probe import Prover
 from fastdp.diagnostics.calls import PRECISIONS, using
 
-TARGET = 1.17
-QUANTITIES = ("flops", "bytes", "launches")
+# The most that a private step in bf16 may take of each, over the non-private step.
+LIMITS = {"flops": 1.17, "bytes": 1.35, "launches": 1.3}
 ROW = "{:<20} {:>4} {:>7} {:>10} {:>6} {:>8}  {}"
 
 
@@ -64,9 +64,9 @@ def count(shaped: Shaped, precision: str = "bf16") -> dict[str, Any]:
         private, routes = _private_step(model, inputs)
     return {
         "input_shape": shaped.input_shape,
-        "non_private": {name: getattr(plain, name) for name in QUANTITIES},
-        "private": {name: getattr(private, name) for name in QUANTITIES},
-        "ratios": {name: getattr(private, name) / getattr(plain, name) for name in QUANTITIES},
+        "non_private": {name: getattr(plain, name) for name in LIMITS},
+        "private": {name: getattr(private, name) for name in LIMITS},
+        "ratios": {name: getattr(private, name) / getattr(plain, name) for name in LIMITS},
         "routes": dict(sorted(routes.items())),
         "kernel_flops": dict((+private.kernel_flops).most_common()),
     }
@@ -103,11 +103,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if options.json:
         report = {"kind": "count, not a measurement", "dtype": options.dtype, "models": rows}
         options.json.write_text(json.dumps(report, indent=2))
-    over = [name for name, row in rows.items() if row["ratios"]["flops"] > TARGET]
-    if options.dtype == "bf16" and over:
-        print(f"Over the target of {TARGET} times the arithmetic: {', '.join(over)}")
-        return 1
-    return 0
+    over = [
+        f"{name} takes {row['ratios'][quantity]:.3f} times the {quantity}, over {limit}"
+        for name, row in rows.items()
+        for quantity, limit in LIMITS.items()
+        if options.dtype == "bf16" and row["ratios"][quantity] > limit
+    ]
+    print(*over, sep="\n", end="\n" * bool(over))
+    return int(bool(over))
 
 
 if __name__ == "__main__":

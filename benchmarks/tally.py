@@ -8,9 +8,11 @@ from typing import Any
 from unittest import mock
 
 import torch
+from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 from torch.utils.flop_counter import flop_registry
 
+from fastdp.kernels import tensor_cores
 from fastdp.kernels.triton.launch import Launch, cdiv, device_function, recording
 from fastdp.ops import backends, library, signatures
 from fastdp.ops.signatures import tensors_in
@@ -24,10 +26,26 @@ def _whole(count: int, size: int) -> int:
     return cdiv(count, size) * size
 
 
-def launch_flops(launch: Launch) -> int:
+def _table_products(launch: Launch, rows: list[list[int]]) -> int:
+    """Each row of the table starts with its first program, and has d, p and T at 4, 8 and 9."""
+    options, depth, total = launch.options, launch.options["DEPTH"], 0
+    for row, end in zip(rows, [*(row[0] for row in rows[1:]), launch.programs], strict=True):
+        programs, d, p, T = end - row[0], row[4], row[8], row[9]
+        if launch.name == "grams.ghost_terms":
+            total += programs * options["TILE"] ** 2 * (_whole(d, depth) + _whole(p, depth))
+        else:
+            B, splits = launch.args[-2:]
+            outputs = programs // splits * options["TILE_P"] * options["TILE_D"]
+            total += outputs * B * _whole(T, depth)
+    return total
+
+
+def launch_flops(launch: Launch, tables: dict[Tensor, Tensor]) -> int:
     """Of a Triton launch's matrix products, with the zeros that fill its tiles up."""
     options = launch.options
-    if "PRECISION" not in options:
+    if "TMA" in options:
+        return 2 * _table_products(launch, tables[launch.args[0]].tolist())
+    if "PRECISION" not in options and "GEOMETRY" not in options:
         return 0
     parameters = inspect.signature(device_function(launch.name).fn).parameters
     sizes, depth = dict(zip(parameters, launch.args, strict=False)), options["DEPTH"]
@@ -36,7 +54,7 @@ def launch_flops(launch: Launch) -> int:
         products = launch.programs * options["TILE"] ** 2 * terms
     else:
         outputs = launch.programs * options["TILE_P"] * options["TILE_D"]
-        if launch.name == "products.sample_tiles":
+        if launch.name in ("products.sample_tiles", "patches.kept_tiles"):
             products = outputs * _whole(sizes["T"], depth)
         else:
             B, T, share = sizes["B"], sizes["T"], sizes["share"]
@@ -47,7 +65,7 @@ def launch_flops(launch: Launch) -> int:
             }[launch.name]
             products = outputs // len(shares) * steps * depth
     # "tf32x3" takes three products for each term.
-    return 2 * products * int(options["PRECISION"].partition("x")[2] or 1)
+    return 2 * products * int(options.get("PRECISION", "").partition("x")[2] or 1)
 
 
 def _bytes(values: Any) -> int:
@@ -67,18 +85,28 @@ class Tally(TorchDispatchMode):
         self.flops = self.bytes = self.launches = 0
         # The flops of fastdp's kernels, by kernel and the shapes of their first two arguments.
         self.kernel_flops: Counter[str] = Counter()
+        self.launched: list[Launch] = []
+        # What each table of addresses held on the host.
+        self._tables: dict[Tensor, Tensor] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd):
+            # Inside an op, `reshape` and its like arrive whole, and would pass for views.
+            with self:
+                return func.decompose(*args, **kwargs)
         result = func(*args, **kwargs)
         packet = func.overloadpacket
         if func.namespace != "aten" or func.is_view or packet.__name__ in _NO_WORK:
             return result
+        if packet.__name__ == "_to_copy" and args[0].is_cpu:
+            self._tables[result] = args[0]
         self.launches += 1
         read = result if packet.__name__ in _LOOKUPS else args
         self.bytes += _bytes([read, result])
         if packet in flop_registry:
-            flops = flop_registry[packet](*args, **kwargs, out_val=result)
+            operands = [arg for arg in args if not isinstance(arg, torch.dtype)]
+            flops = flop_registry[packet](*operands, **kwargs, out_val=result)
             names = (argument.name for argument in func._schema.arguments)
             causal = dict(zip(names, args, strict=False)).get("is_causal")
             self.flops += flops // 2 if causal else flops
@@ -93,11 +121,11 @@ class Tally(TorchDispatchMode):
         # Inside an op's dispatch, the mode is off.
         counting = contextlib.nullcontext() if _get_current_dispatch_mode() is self else self
         with recording() as launches, counting:
-            # The reference's wrapper turns autocast off, which the meta device does not have.
-            result = inspect.unwrap(kernel.run)(*args)
+            result = kernel.run(*args)
         if launches:
             self.launches += len(launches)
-            self.flops += sum(map(launch_flops, launches))
+            self.launched += launches
+            self.flops += sum(launch_flops(launch, self._tables) for launch in launches)
             # A launch over many tensors gets their addresses in a table, not the tensors.
             once = _bytes([args, signatures.written(signatures.named(name, args)) or result])
             self.bytes += max(once, sum(_bytes(launch.args) for launch in launches))
@@ -108,10 +136,13 @@ class Tally(TorchDispatchMode):
 
 @contextlib.contextmanager
 def tallying() -> Iterator[Tally]:
-    """Counts the block, in which fastdp's ops hand meta tensors on to their kernels."""
+    """Counts the block, in which meta tensors stand for those of an H100."""
     tally = Tally()
     with (
         mock.patch.object(library, "has_data", lambda tensor: True),
+        mock.patch.object(
+            tensor_cores, "takes", lambda tensor: tensor.dtype in tensor_cores.HALVES
+        ),
         mock.patch.object(backends, "run", tally.run_kernel),
         tally,
     ):
