@@ -3,10 +3,10 @@ import hashlib
 import numpy as np
 import pytest
 import torch
-from cryptography.hazmat.primitives.ciphers import Cipher, algorithms
 from scipy import stats
 
 from fastdp import FastDPError, ops
+from tests import chacha20
 
 
 @pytest.fixture(params=["auto", "torch"], autouse=True)
@@ -16,8 +16,7 @@ def backend(request, monkeypatch):
 
 def independent_noise(seed, step, tiles):
     key = hashlib.sha256(f"fastdp noise {seed}".encode()).digest()
-    cipher = Cipher(algorithms.ChaCha20(key, bytes(8) + step.to_bytes(8, "little")), None)
-    words = np.frombuffer(cipher.encryptor().update(bytes(1024 * tiles)), "<u4").astype(np.int64)
+    words = chacha20.blocks(key, step, 0, 16 * tiles)
     first, second = words.reshape(tiles, 16, 8, 2).transpose(3, 0, 2, 1)
     radius = np.sqrt(-2 * np.log((first * 256 + second % 256 + 0.5) / 2**40))
     angle = 2 * np.pi * (second // 256 + 0.5) / 2**24

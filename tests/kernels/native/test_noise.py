@@ -4,10 +4,10 @@ import struct
 import numpy as np
 import pytest
 import torch
-from cryptography.hazmat.primitives.ciphers import Cipher, algorithms
 from scipy import stats
 
 from fastdp.kernels.reference import noise as reference
+from tests import chacha20
 
 KEY = [0x03020100 + 0x04040404 * n for n in range(7)] + [0xFFFEFDFC]
 NONCE = 0xF1234567_89ABCDEF
@@ -15,12 +15,8 @@ NONCE = 0xF1234567_89ABCDEF
 
 def true_noise(size, first_tile=0):
     """From an independent ChaCha20, with Box-Muller in float64."""
-    tiles = []
-    # A cipher for each tile: libraries differ on what follows block 2³² − 1.
-    for tile in range(first_tile, first_tile + math.ceil(size / 256)):
-        cipher = algorithms.ChaCha20(struct.pack("<8I", *KEY), struct.pack("<2Q", 16 * tile, NONCE))
-        tiles.append(Cipher(cipher, None).encryptor().update(bytes(1024)))
-    words = np.frombuffer(b"".join(tiles), "<u4").reshape(-1, 16, 8, 2).astype(np.int64)
+    key, tiles = struct.pack("<8I", *KEY), math.ceil(size / 256)
+    words = chacha20.blocks(key, NONCE, 16 * first_tile, 16 * tiles).reshape(-1, 16, 8, 2)
     even, odd = words[..., 0], words[..., 1]
     radius = np.sqrt(-2 * np.log((even * 256 + odd % 256 + 0.5) / 2**40))
     angle = 2 * np.pi * (odd // 256 + 0.5) / 2**24

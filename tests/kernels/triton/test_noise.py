@@ -1,12 +1,12 @@
-"""The noise kernel against the ChaCha20 of the `cryptography` package."""
+"""The noise kernel against an independent ChaCha20."""
 
 import struct
 
 import numpy as np
 import pytest
 import torch
-from cryptography.hazmat.primitives.ciphers import Cipher, algorithms
 
+from tests import chacha20
 from tests.kernels.triton.support import run
 
 # Halves that are small, and halves with the sign bit set, take different types as arguments.
@@ -15,14 +15,8 @@ KEY = [0xFFFFFFF0, 0xFFFFFFEF, 0x80000000, 0, 0x12345678, 0x7FFFFFFF, 1, 0]
 
 def gaussians(nonce, first_tile, count):
     """Values of the stream that `reference/noise.py` describes, in float64."""
-    blocks = range(16 * first_tile, 16 * (first_tile + -(-count // 256)))
-    stream = b"".join(
-        Cipher(algorithms.ChaCha20(struct.pack("<8I", *KEY), struct.pack("<2Q", n, nonce)), None)
-        .encryptor()
-        .update(bytes(64))
-        for n in blocks
-    )
-    words = np.frombuffer(stream, "<u4").astype(np.int64).reshape(-1, 16, 8, 2)
+    key, tiles = struct.pack("<8I", *KEY), -(-count // 256)
+    words = chacha20.blocks(key, nonce, 16 * first_tile, 16 * tiles).reshape(-1, 16, 8, 2)
     first, second = words[..., 0], words[..., 1]
     radius = np.sqrt(-2 * np.log((first * 256 + second % 256 + 0.5) / 2**40))
     angle = 2 * np.pi * (second // 256 + 0.5) / 2**24
