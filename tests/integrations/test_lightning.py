@@ -95,6 +95,13 @@ def make(folder, privacy=None, callbacks=(), **settings):
     return pl.Trainer(default_root_dir=folder, callbacks=callbacks, **defaults | settings), callback
 
 
+@pytest.fixture
+def without_epsilon(device, monkeypatch):
+    """For tests on the device that need no ε. Logging it would import dp-accounting."""
+    monkeypatch.setattr(DPCallback, "epsilon", 0.0)
+
+
+@pytest.mark.usefixtures("without_epsilon")
 @pytest.mark.parametrize("kind", [Tokens, Classifier, ThroughParts])
 @pytest.mark.parametrize("accumulation", [1, 2, 6])
 def test_updates_equal_the_loop_on_padded_batches(kind, accumulation, tmp_path, monkeypatch):
@@ -108,6 +115,7 @@ def test_updates_equal_the_loop_on_padded_batches(kind, accumulation, tmp_path, 
     assert trainer.global_step == len(callback.accountant) == len(DRAWS)
 
 
+@pytest.mark.usefixtures("without_epsilon")
 @pytest.mark.parametrize(
     ("precision", "tolerance"),
     [("64-true", 1e-10), ("bf16-mixed", 0.05), ("bf16-true", 0.2), ("fp16", 0.01)],
@@ -155,6 +163,7 @@ def test_a_data_module_workers_a_scheduler_and_validation_within_steps(tmp_path,
     assert all(parameter.grad is not None for parameter in module.parameters())
 
 
+@pytest.mark.usefixtures("without_epsilon")
 @pytest.mark.parametrize("count", [RECORDS, RECORDS + 1])
 def test_an_empty_draw_is_a_step_of_noise_with_a_constant_divisor(count, tmp_path, monkeypatch):
     updates = []
