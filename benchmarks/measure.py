@@ -43,6 +43,29 @@ def interleaved_medians(
     return {name: statistics.median(seconds[warm_up:]) for name, seconds in times.items()}
 
 
+def host_and_device_seconds(function: Callable[[], object], device: str) -> tuple[float, float]:
+    """How long Python takes to issue one call to an idle device, and the device to finish it.
+
+    The device's time lies between two events, so it includes any wait for the host. A CPU is its
+    own device.
+    """
+    if not device.startswith("cuda"):
+        began = time.perf_counter()
+        function()
+        seconds = time.perf_counter() - began
+        return seconds, seconds
+    stream = torch.cuda.current_stream(device)
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    torch.cuda.synchronize(device)
+    start.record(stream)
+    began = time.perf_counter()
+    function()
+    host = time.perf_counter() - began
+    end.record(stream)
+    end.synchronize()
+    return host, start.elapsed_time(end) / 1e3
+
+
 def peak_bytes(function: Callable[[], object], device: str) -> int:
     """The most that torch's allocator held at once, of what `function` allocated."""
     if device.startswith("cuda"):

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from language_models import OnIds
+from shared_state import SharedState
 from torch import Tensor, nn
 
 import fastdp
@@ -20,12 +21,16 @@ class Setup(NamedTuple):
     mixed_precision: bool
     max_grad_norm: float
     noise_multiplier: float
+    shared: SharedState | None = None
 
     def optimizer(self) -> torch.optim.Optimizer:
         trainable = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
-        if self.mixed_precision:
-            return torch.optim.AdamW(trainable, lr=1e-4, fused=True)
-        return torch.optim.SGD(trainable, lr=1e-3)
+        if not self.mixed_precision:
+            return torch.optim.SGD(trainable, lr=1e-3)
+        optimizer = torch.optim.AdamW(trainable, lr=1e-4, fused=True)
+        if self.shared is not None:
+            self.shared.lend_moments(optimizer)
+        return optimizer
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.inputs.device.type, torch.bfloat16)

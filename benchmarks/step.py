@@ -2,20 +2,26 @@
 
 import argparse
 import concurrent.futures
+import gc
+import importlib.util
 import json
 import math
 import multiprocessing
 import statistics
+import traceback
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import plots
+import step_table
 import torch
-from measure import environment, interleaved_medians, peak_bytes
-from methods import BASELINE, FASTDP, FUSED, METHODS, Setup, Step, mean_loss
-from torch import Tensor
+from files import write_atomically
+from measure import environment, host_and_device_seconds, interleaved_medians, peak_bytes
+from methods import BASELINE, FASTDP, FUSED, METHODS, Setup, Step
+from shared_state import SharedState
+from step_check import check
 from workloads import CPU_WORKLOADS, WORKLOADS
 
 from fastdp.ops import backends
@@ -24,7 +30,7 @@ from fastdp.ops import backends
 warnings.filterwarnings("ignore", "Full backward hook is firing")
 
 PEERS = [method for method in METHODS if method not in (BASELINE, FASTDP, FUSED)]
-CHECKED_SAMPLES, PEER_REPEATS = 4, 3
+PEER_REPEATS = HOST_REPEATS = 3
 # Short steps are timed in bursts of about this many seconds, as a training loop runs them.
 BURST_SECONDS = 0.05
 
@@ -36,53 +42,97 @@ def setup_for(name: str, device: str) -> Setup:
     )
 
 
-def _flat(tensors: Iterable[Tensor | None]) -> Tensor:
-    return torch.cat([tensor.flatten() for tensor in tensors if tensor is not None])
+class Contest:
+    """Sets one workload up for each method. Each has a model and an optimizer of its own."""
+
+    def __init__(self, name: str, device: str, memory: bool) -> None:
+        self.name, self.device, self.memory = name, device, memory
+
+    def start(self, method: str) -> Step:
+        """The method's step, past its first calls."""
+        return _warmed(method, setup_for(self.name, self.device))
+
+    def clear(self) -> None:
+        """Runs untimed between two methods' turns."""
+
+    def split_times(self, steps: dict[str, Step]) -> dict[str, dict[str, float]]:
+        return {method: {} for method in steps}
+
+    def peak(self, method: str) -> int:
+        return peak_in_own_process(self.name, self.device, method)
 
 
-def errors_of(name: str, device: str, methods: list[str]) -> dict[str, float]:
-    """The relative error of a noiseless step against float64 autograd, one sample at a time."""
-    workload = WORKLOADS[name]
-    inputs, labels = (part[:CHECKED_SAMPLES] for part in workload.batch(device))
-    truth = workload.model(device).double()
-    trainable = [parameter for parameter in truth.parameters() if parameter.requires_grad]
-    grads = []
-    for x, label in zip(inputs, labels, strict=True):
-        loss = mean_loss(truth(x[None].double() if x.is_floating_point() else x[None]), label[None])
-        grads.append(_flat(torch.autograd.grad(loss, trainable)))
-    norms = torch.stack([grad.norm() for grad in grads])
-    bound = norms.mean().item()
-    expected = (bound / norms).clamp(max=1) @ torch.stack(grads) / len(grads)
-    del truth, trainable, grads
-    errors = {}
-    for method in methods:
-        model = workload.model(device)
-        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            METHODS[method](Setup(model, inputs, labels, False, bound, 0.0))()
-        found = _flat(parameter.grad for parameter in model.parameters())
-        errors[method] = ((found - expected).norm() / expected.norm()).item()
-    return errors
+class GpuContest(Contest):
+    """The model is built once, and the methods share its weights and AdamW's moments.
+
+    So timing them in turns needs no more memory than the largest of them does alone.
+    """
+
+    def __init__(self, name: str, device: str, memory: bool) -> None:
+        super().__init__(name, device, memory)
+        setup = setup_for(name, device)
+        self._shared = SharedState(setup.model)
+        self._setup = setup._replace(shared=self._shared)
+        self._peaks: dict[str, int] = {}
+        # The moments come into being now, so that they are counted alike for every method.
+        METHODS[BASELINE](self._setup._replace(model=self._shared.twin()))()
+
+    def start(self, method: str) -> Step:
+        self.clear()
+        gc.collect()
+        setup = self._setup._replace(model=self._shared.twin())
+        if not self.memory:
+            return _warmed(method, setup)
+        made: list[Step] = []
+        own = peak_bytes(lambda: made.append(_warmed(method, setup, 2)), self.device)
+        batch = setup.inputs.nbytes + setup.labels.nbytes
+        self._peaks.setdefault(method, own + batch + self._shared.bytes_used_by(setup.model))
+        return made[0]
+
+    def clear(self) -> None:
+        self._shared.drop_gradients()
+
+    def split_times(self, steps: dict[str, Step]) -> dict[str, dict[str, float]]:
+        turns: dict[str, list[tuple[float, float]]] = {method: [] for method in steps}
+        for _ in range(HOST_REPEATS):
+            for method, step in steps.items():
+                self.clear()
+                turns[method].append(host_and_device_seconds(step, self.device))
+        return {
+            method: {
+                "host_seconds": statistics.median(host for host, _ in pairs),
+                "device_seconds": statistics.median(device for _, device in pairs),
+            }
+            for method, pairs in turns.items()
+        }
+
+    def peak(self, method: str) -> int:
+        return self._peaks[method]
 
 
-def _runnable(name: str, device: str, methods: list[str]) -> dict[str, Step]:
+def _warmed(method: str, setup: Setup, calls: int | None = None) -> Step:
+    step = METHODS[method](setup)
+    for _ in range(calls or (1 if method in PEERS else 2)):
+        step()
+    return step
+
+
+def _runnable(contest: Contest, methods: list[str]) -> dict[str, Step]:
     steps = {}
     for method in methods:
         try:
-            step = METHODS[method](setup_for(name, device))
-            step()
-            if method not in PEERS:
-                step()
+            steps[method] = contest.start(method)
         except (ImportError, RuntimeError, ValueError) as error:
             if method not in PEERS:
                 raise
-            print(f"{name}: {method} is left out ({str(error).splitlines()[0][:60]})")
-        else:
-            steps[method] = step
+            print(f"{contest.name}: {method} is left out ({str(error).splitlines()[0][:60]})")
     return steps
 
 
-def step_seconds(steps: dict[str, Step], device: str, repeats: int) -> dict[str, float]:
-    rough = interleaved_medians(dict(steps), device, repeats=1, warm_up=0)
+def step_seconds(
+    steps: dict[str, Step], device: str, repeats: int, before: Callable[[], None] | None = None
+) -> dict[str, float]:
+    rough = interleaved_medians(dict(steps), device, 1, before, warm_up=0)
     counts = {method: math.ceil(BURST_SECONDS / seconds) for method, seconds in rough.items()}
 
     def burst(method: str) -> Step:
@@ -92,17 +142,12 @@ def step_seconds(steps: dict[str, Step], device: str, repeats: int) -> dict[str,
 
         return run
 
-    medians = interleaved_medians({m: burst(m) for m in steps}, device, repeats, warm_up=0)
+    medians = interleaved_medians({m: burst(m) for m in steps}, device, repeats, before, warm_up=0)
     return {method: medians[method] / counts[method] for method in steps}
 
 
 def _train_briefly(name: str, device: str, method: str) -> int:
-    def train() -> None:
-        step = METHODS[method](setup_for(name, device))
-        step()
-        step()
-
-    return peak_bytes(train, device)
+    return peak_bytes(lambda: _warmed(method, setup_for(name, device), 2), device)
 
 
 def peak_in_own_process(name: str, device: str, method: str) -> int:
@@ -112,47 +157,53 @@ def peak_in_own_process(name: str, device: str, method: str) -> int:
         return pool.submit(_train_briefly, name, device, method).result()
 
 
+def _timings(contest: Contest, steps: dict[str, Step], repeats: int) -> dict[str, dict[str, float]]:
+    timed = step_seconds(steps, contest.device, repeats, contest.clear)
+    split = contest.split_times(steps)
+    return {
+        method: {"seconds": seconds, "time_ratio": seconds / timed[BASELINE], **split[method]}
+        for method, seconds in timed.items()
+    }
+
+
+def _release_memory() -> None:
+    # A clipper and its model refer to each other.
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
 def measure(
     name: str, device: str, peers: list[str], repeats: int, memory: bool
 ) -> list[dict[str, Any]]:
     workload = WORKLOADS[name]
     own = [FASTDP, FUSED] if workload.classes == workload.vocabulary else [FASTDP]
-    errors = errors_of(name, device, own)
-    for method, error in errors.items():
-        # A deep fp32 network differs from float64 by this much where a ReLU's input is near zero.
-        if not error < 1e-2:
-            raise SystemExit(f"{name}: {method} is {error:.1e} away from the float64 loop")
+    errors = check(workload, device, own)
+    _release_memory()
+    # A mixed-precision workload is a GPU's, also when a CPU rehearses it.
+    for_gpu = device.startswith("cuda") or workload.mixed_precision
+    contest = (GpuContest if for_gpu else Contest)(name, device, memory)
+    timed = _timings(contest, _runnable(contest, [BASELINE, *own]), repeats)
     # Slow peers take fewer turns, beside a baseline of their own.
-    timed = step_seconds(_runnable(name, device, [BASELINE, *own]), device, repeats)
-    ratios = {method: seconds / timed[BASELINE] for method, seconds in timed.items()}
-    if steps := _runnable(name, device, peers):
-        steps |= _runnable(name, device, [BASELINE])
-        turns = repeats if timed[BASELINE] < BURST_SECONDS / 10 else min(repeats, PEER_REPEATS)
-        others = step_seconds(steps, device, turns)
-        ratios |= {method: seconds / others[BASELINE] for method, seconds in others.items()}
-        timed = others | timed
+    if steps := _runnable(contest, peers):
+        steps |= _runnable(contest, [BASELINE])
+        quick = timed[BASELINE]["seconds"] < BURST_SECONDS / 10
+        timed = _timings(contest, steps, repeats if quick else min(repeats, PEER_REPEATS)) | timed
     del steps
-    torch.cuda.empty_cache()
     rows: list[dict[str, Any]] = []
     for method in (method for method in METHODS if method in timed):
-        row = {"workload": name, "method": method, "seconds": timed[method]}
-        row["time_ratio"] = ratios[method]
-        rows.append(row)
-        if method in errors:
-            row["error"] = errors[method]
+        rows.append({"workload": name, "method": method, **timed[method], **errors.get(method, {})})
         if memory:
-            row["peak_bytes"] = peak_in_own_process(name, device, method)
-            row["memory_ratio"] = rows[-1]["peak_bytes"] / rows[0]["peak_bytes"]
+            rows[-1]["peak_bytes"] = contest.peak(method)
+            rows[-1]["memory_ratio"] = rows[-1]["peak_bytes"] / rows[0]["peak_bytes"]
     return rows
 
 
-def print_rows(rows: list[dict[str, Any]]) -> None:
-    for row in rows:
-        line = f"{row['workload']:<9} {row['method']:<13} {row['seconds'] * 1e3:>10.3f}"
-        line += f" {row['time_ratio']:>7.2f}"
-        if "peak_bytes" in row:
-            line += f" {row['peak_bytes'] / 2**20:>10.2f} {row['memory_ratio']:>7.2f}"
-        print(line + (f"  error {row['error']:.0e}" if "error" in row else ""), flush=True)
+def _installed(peers: list[str]) -> list[str]:
+    if importlib.util.find_spec("opacus") is not None:
+        return peers
+    if absent := [peer for peer in peers if peer.startswith("opacus")]:
+        print(f"Left out, as Opacus is not installed: {', '.join(absent)}")
+    return [peer for peer in peers if peer not in absent]
 
 
 def plot(file: Path, report: dict[str, Any]) -> None:
@@ -165,7 +216,7 @@ def plot(file: Path, report: dict[str, Any]) -> None:
     plots.draw(file, panels, ", ".join(f"{k} {v}" for k, v in report["environment"].items()))
 
 
-def main() -> None:
+def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(CPU_WORKLOADS))
@@ -174,29 +225,42 @@ def main() -> None:
     parser.add_argument("--no-memory", dest="memory", action="store_false")
     parser.add_argument("--json", type=Path, help="also write the figures to this file")
     parser.add_argument("--plot", type=Path, help="also draw them to this image")
-    options = parser.parse_args()
+    options = parser.parse_args(arguments)
     if options.repeats < 1:
         parser.error("--repeats must be at least 1")
+    if options.json and not options.json.parent.is_dir():
+        parser.error(f"--json: there is no folder {options.json.parent}")
 
-    report: dict[str, Any] = {"environment": environment(options.device), "rows": []}
+    report: dict[str, Any] = {"environment": environment(options.device), "rows": [], "failed": {}}
     print(", ".join(f"{key} {value}" for key, value in report["environment"].items()))
-    heading = f"{'workload':<9} {'method':<13} {'ms':>10} {'ratio':>7}"
-    print(heading + (f" {'peak MiB':>10} {'ratio':>7}" if options.memory else ""))
+    peers = _installed(options.peers)
     for name in options.workloads:
-        rows = measure(name, options.device, options.peers, options.repeats, options.memory)
-        print_rows(rows)
-        report["rows"] += rows
+        try:
+            rows = measure(name, options.device, peers, options.repeats, options.memory)
+        except Exception as error:
+            traceback.print_exc()
+            report["failed"][name] = f"{type(error).__name__}: {error}".splitlines()[0]
+            print(f"FAILED {name}: {report['failed'][name]}", flush=True)
+        else:
+            heading, *lines = step_table.lines(rows)
+            print(*([] if report["rows"] else [heading]), *lines, sep="\n", flush=True)
+            report["rows"] += rows
         report["backends"] = dict(backends.last_used)
         if options.json:
-            options.json.write_text(json.dumps(report, indent=2))
-    if options.plot:
+            write_atomically(options.json, json.dumps(report, indent=2))
+        if options.device.startswith("cuda"):
+            # After an illegal access this raises, as nothing more can run in this process.
+            torch.cuda.synchronize(options.device)
+        _release_memory()
+    if options.plot and report["rows"]:
         plot(options.plot, report)
     own = [row for row in report["rows"] if row["method"] == FASTDP and row["workload"] != "tiny"]
     if own:
         mean = statistics.geometric_mean(row["time_ratio"] for row in own)
         print(f"fastdp's geometric mean, without tiny: {mean:.3f}")
     print("fastdp's backends:", ", ".join(sorted(set(backends.last_used.values()))))
+    return 1 if report["failed"] else 0
 
 
 if __name__ == "__main__":
-    main()
+    raise SystemExit(main())
