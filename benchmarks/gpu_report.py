@@ -1,9 +1,10 @@
 """Builds fastdp in place, then tests and times it on this machine's GPU. It works offline.
 
-Each stage is a process of its own with a time limit, and the next runs even if it fails.
+The stages share one time limit. Each has processes of its own, and the next runs even if it fails.
 """
 
 import argparse
+import functools
 import importlib.util
 import json
 import os
@@ -11,16 +12,40 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from stages import FIGURES, Stage, run_stage
+import report_text
+from files import write_atomically
+from stages import FIGURES, OUT_OF_TIME, PASSED, TIMED_OUT, Result, Stage, run_stage
+from step_stages import run_workloads, unmeasured
+from verdict import judge
 
 ROOT = Path(__file__).resolve().parent.parent
-STAGES = ("build", "info", "check", "tests", "sanitizer", "kernels", "steps", "transformers")
-LIMIT_SECONDS = 450
-FINE = ("passed", "skipped")
+# A stage may take its weight's share of the time that is left for it and the stages after it.
+WEIGHTS = {
+    "build": 40,
+    "check": 32,
+    "transformers": 24,
+    "steps": 12,
+    "info": 2,
+    "tests": 2,
+    "kernels": 1,
+    "sanitizer": 1,
+}
+STAGES = tuple(WEIGHTS)
+TOTAL_SECONDS, LIMIT_SECONDS = 480, 450
+# The part of the total that is kept for stopping the last stage and writing the report.
+CLOSING_SHARE = 0.01
+# The most important first: one model of each family, then their variants.
+TRANSFORMERS = (
+    *("gpt2_1024_padded", "bert_base", "llama_1b", "vit", "gpt2_128_padded", "llama_1b_lora"),
+    *("gpt2_1024", "gpt2_128", "llama_1b_8192", "gpt2_large", "llama_1b_lora_8192"),
+    "gpt2_large_128",
+)
+OTHER_MODELS = ("resnet50", "resnet", "cnn", "mlp", "tiny")
 _FIND_GPU = "import torch; print('%d%d' % torch.cuda.get_device_capability())"
 
 
@@ -51,48 +76,68 @@ def _sanitizer() -> Stage:
     return Stage(commands, environment={"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"})
 
 
-TRANSFORMERS = ("gpt2_128", "gpt2_1024", "bert_base", "vit", "llama_1b")
+def _packages_of(workload: str) -> list[str]:
+    if workload.startswith(("vit", "resnet")):
+        return ["torchvision"]
+    if workload in OTHER_MODELS:
+        return []
+    return ["transformers", "peft"] if "lora" in workload else ["transformers"]
+
+
+def _timings(workloads: Sequence[str], *options: str) -> Stage:
+    """Of the workloads whose packages are installed."""
+    command = _python("benchmarks/step.py", *options, "--json", FIGURES, "--workloads")
+    able = tuple(name for name in workloads if not _lacking(*_packages_of(name)))
+    needed = dict.fromkeys(package for name in workloads for package in _packages_of(name))
+    return Stage([command], None if able else _lacking(*needed), workloads=able)
+
+
+def _checks(device: str, dtypes: Sequence[str], parts: int) -> Stage:
+    script = _python("benchmarks/check_part.py")
+    commands = [
+        [*script, str(index), str(parts), "--device", device, "--dtype", dtype]
+        for dtype in dtypes
+        for index in range(parts)
+    ]
+    return Stage(commands, environment={"OMP_NUM_THREADS": "1"})
 
 
 def plan(architecture: str | None) -> dict[str, Stage]:
     """The stages for a GPU such as "90", or for the rehearsal on a CPU if that is None."""
     device = ("--device", "cuda" if architecture else "cpu")
-    check = _python("-m", "fastdp", "check", *device, "--dtype")
     tests = _python("-m", "pytest", "-p", "gpu_tests", "-q", "-rfEs", "--tb=short")
     tests.append("--continue-on-collection-errors")
     kernels = _python("benchmarks/kernels.py", *device, "--json", FIGURES)
-    steps = _python("benchmarks/step.py", *device, "--json", FIGURES, "--workloads")
     info = Stage([_python("-m", "fastdp", "info")])
     if architecture is None:
         return {
             "build": Stage([], "a rehearsal leaves the extension as it is"),
+            "check": _checks("cpu", ["bf16"], 1),
+            "transformers": _timings(["toy_gpt2"], *device, "--repeats", "1", "--peers"),
+            "steps": _timings(["tiny"], *device, "--repeats", "1", "--no-memory", "--peers"),
             "info": info,
-            "check": Stage([[*check, "bf16"]]),
             "tests": Stage([[*tests, "tests/ops/test_backends.py"]], _lacking("pytest")),
-            "sanitizer": Stage([], "it needs a GPU"),
             "kernels": Stage([[*kernels, "--toy", "--repeats", "1"]]),
-            "steps": Stage([[*steps, "tiny", "--repeats", "1", "--no-memory", "--peers"]]),
-            "transformers": Stage([], "its models need a GPU"),
+            "sanitizer": Stage([], "it needs a GPU"),
         }
     # Most of the time of the checks and the tests goes to compiling, on one core each.
-    workers = [] if _lacking("xdist") else ["-n", str(min(os.cpu_count() or 1, 12))]
-    resnets = [] if _lacking("torchvision") else ["resnet50", "resnet"]
+    cores = os.cpu_count() or 1
+    workers = [] if _lacking("xdist") else ["-n", str(min(cores, 12))]
     return {
         "build": Stage(
             [_python("setup.py", "build_ext", "--inplace")],
             _lacking("setuptools", "pybind11"),
             {"FASTDP_CUDA_ARCHS": os.environ.get("FASTDP_CUDA_ARCHS") or architecture},
         ),
-        "info": info,
-        "check": Stage([[*check, dtype] for dtype in ("bf16", "fp16", "fp32", "tf32")]),
-        "tests": Stage([[*tests, *workers]], _lacking("pytest"), {"OMP_NUM_THREADS": "2"}),
-        "sanitizer": _sanitizer(),
-        "kernels": Stage([kernels]),
-        "steps": Stage([[*steps, *resnets, "cnn", "mlp", "tiny", "--repeats", "10"]]),
-        "transformers": Stage(
-            [[*steps, *TRANSFORMERS, "--repeats", "5", "--peers", "opacus-ghost"]],
-            _lacking("transformers", "torchvision"),
+        "check": _checks("cuda", ["bf16", "fp16", "fp32", "tf32"], min(max(cores // 4, 1), 4)),
+        "transformers": _timings(
+            TRANSFORMERS, *device, "--repeats", "5", "--peers", "opacus-ghost"
         ),
+        "steps": _timings(OTHER_MODELS, *device, "--repeats", "10"),
+        "info": info,
+        "tests": Stage([[*tests, *workers]], _lacking("pytest"), {"OMP_NUM_THREADS": "2"}),
+        "kernels": Stage([kernels]),
+        "sanitizer": _sanitizer(),
     }
 
 
@@ -108,26 +153,11 @@ def _environment(rehearse: bool) -> dict[str, str]:
     return environment
 
 
-def summary(report: dict[str, Any]) -> str:
-    lines = [f"{'stage':<10} {'status':<10} {'seconds':>7}  last line"]
-    for name in STAGES:
-        result = report["stages"].get(name, {"status": "not run", "seconds": 0, "log": ""})
-        last = result["log"].strip().rpartition("\n")[2].strip()[:68]
-        lines.append(
-            f"{name:<10} {result['status']:<10} {result['seconds']:>7.0f}  {last}".rstrip()
-        )
-    return "\n".join(lines)
-
-
 def save(report: dict[str, Any], paths: list[Path]) -> None:
-    title = (
-        "A rehearsal on the CPU: its times mean nothing" if report["rehearsal"] else "GPU report"
-    )
-    logs = (f"== {name} ==\n{result['log'].rstrip()}" for name, result in report["stages"].items())
-    table = "\n\n".join([title, summary(report), *logs]) + "\n"
+    figures, table = json.dumps(report, indent=2), report_text.in_full(report)
     for path in paths:
-        path.write_text(json.dumps(report, indent=2))
-        path.with_suffix(".txt").write_text(table, encoding="utf-8")
+        write_atomically(path, figures)
+        write_atomically(path.with_suffix(".txt"), table)
 
 
 def _earlier_stages(paths: list[Path]) -> dict[str, Any]:
@@ -144,26 +174,30 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--stages", nargs="+", choices=STAGES, help="run only these, and keep the others' results"
     )
-    parser.add_argument("--resume", action="store_true", help="leave out stages that have passed")
+    parser.add_argument(
+        "--workloads", nargs="+", metavar="NAME", help="of the step timings, take only these"
+    )
+    parser.add_argument("--resume", action="store_true", help="leave out what has passed")
     parser.add_argument("--rehearse", action="store_true", help="on the CPU, at toy sizes")
+    parser.add_argument("--total", type=float, default=TOTAL_SECONDS, help="seconds for the run")
     parser.add_argument("--limit", type=float, default=LIMIT_SECONDS, help="seconds for each stage")
     parser.add_argument("--out", type=Path, help="default: reports/, and $OUT if that is set")
     return parser
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
-    parser = _parser()
-    options = parser.parse_args(arguments)
-    if not 0 < options.limit < float("inf"):
-        parser.error("--limit must be a number of seconds above zero")
-    environment, architecture = _environment(options.rehearse), None
-    if not options.rehearse:
-        # In another process, so that this one holds no memory on the GPU.
-        found = subprocess.run(_python("-c", _FIND_GPU), capture_output=True, text=True)
-        if found.returncode:
-            parser.error(f"{sys.executable} has no torch that sees a GPU; try --rehearse")
-        architecture = found.stdout.split()[-1]
+def _architecture(parser: argparse.ArgumentParser, limit: float) -> str:
+    """Asks in another process, so that this one holds no memory on the GPU."""
+    try:
+        command = _python("-c", _FIND_GPU)
+        found = subprocess.run(command, capture_output=True, text=True, timeout=limit)
+    except subprocess.TimeoutExpired:
+        parser.error("the time of --total ran out before torch had found a GPU")
+    if found.returncode:
+        parser.error(f"{sys.executable} has no torch that sees a GPU; try --rehearse")
+    return found.stdout.split()[-1]
 
+
+def _paths(parser: argparse.ArgumentParser, options: argparse.Namespace) -> list[Path]:
     # $OUT may be emptied between runs, so the copy in reports/ is what a later run resumes.
     defaults = [*map(Path, filter(None, [os.environ.get("OUT")])), ROOT / "reports"]
     file_name = "gpu-rehearsal.json" if options.rehearse else "gpu-report.json"
@@ -173,21 +207,81 @@ def main(arguments: Sequence[str] | None = None) -> int:
             path.parent.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             parser.error(f"the report cannot go to {path.parent}: {error.strerror}")
-    results = _earlier_stages(paths) if options.resume or options.stages else {}
-    report = {"rehearsal": options.rehearse, "stages": results}
-    chosen = [name for name in STAGES if name in (options.stages or STAGES)]
-    stages = plan(architecture)
-    for name in chosen:
-        if not (options.resume and results.get(name, {}).get("status") == "passed"):
-            print(f"{name} ...", end=" ", flush=True)
-            results[name] = run_stage(stages[name], ROOT, environment, options.limit)
-            print(results[name]["status"], flush=True)
+    return paths
+
+
+def _to_run(
+    stages: dict[str, Stage], options: argparse.Namespace, results: dict[str, Result]
+) -> dict[str, Stage]:
+    chosen = {}
+    for name in STAGES:
+        stage, earlier = stages[name], results.get(name, {}) if options.resume else {}
+        done = earlier.get("status") == PASSED
+        if stage.workloads:
+            wanted = (one for one in stage.workloads if one in (options.workloads or [one]))
+            stage = stage._replace(workloads=unmeasured(wanted, earlier))
+            done = not stage.workloads
+        # Whatever a report says, this machine may lack the extension. Rebuilding is incremental.
+        if name == "build" or (name in (options.stages or STAGES) and not done):
+            chosen[name] = stage
+    return chosen
+
+
+def share(name: str, stages: dict[str, Stage], seconds_left: float) -> float:
+    """The seconds that a stage may take. What it leaves goes to the stages after it."""
+    names = list(stages)
+    later = [one for one in names[names.index(name) + 1 :] if not stages[one].skipped]
+    return seconds_left * WEIGHTS[name] / sum(WEIGHTS[one] for one in (name, *later))
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    began, parser = time.monotonic(), _parser()
+    options = parser.parse_args(arguments)
+    for option in ("total", "limit"):
+        if not 0 < getattr(options, option) < float("inf"):
+            parser.error(f"--{option} must be a number of seconds above zero")
+    deadline = began + options.total * (1 - CLOSING_SHARE)
+    planned = plan(None if options.rehearse else _architecture(parser, options.total))
+    known = [workload for name in options.stages or STAGES for workload in planned[name].workloads]
+    if unknown := [name for name in options.workloads or () if name not in known]:
+        parser.error(f"--workloads: no {unknown[0]} among {', '.join(known) or 'these stages'}")
+
+    environment, paths = _environment(options.rehearse), _paths(parser, options)
+    adding = options.resume or options.stages or options.workloads
+    results = _earlier_stages(paths) if adding else {}
+    stages = _to_run(planned, options, results)
+    report = {"rehearsal": options.rehearse, "order": STAGES, "stages": results}
+    own: dict[str, Result] = {}
+
+    def record(name: str, result: Result) -> None:
+        results[name] = own[name] = result
+        report["passed"], report["verdict"] = judge(
+            stages, own, options.stages or (), options.rehearse
+        )
         save(report, paths)
-    print(f"\n{summary(report)}\n\nWritten: {paths[0]} and {paths[0].with_suffix('.txt').name}")
-    return 0 if all(results[name]["status"] in FINE for name in chosen) else 1
+
+    for name, stage in stages.items():
+        print(f"{name} ...", end=" ", flush=True)
+        allowed = share(name, stages, deadline - time.monotonic())
+        limit, progress = min(allowed, options.limit), functools.partial(record, name)
+        if stage.workloads:
+            result = run_workloads(stage, ROOT, environment, limit, progress, results.get(name, {}))
+        else:
+            result = run_stage(stage, ROOT, environment, limit, progress)
+        if result["status"] == TIMED_OUT and allowed < options.limit:
+            result["status"] = OUT_OF_TIME
+        record(name, result)
+        print(result["status"], flush=True)
+    print(f"\n{report_text.summary(report)}\n")
+    print(f"Written: {paths[0]} and {paths[0].with_suffix('.txt').name}")
+    return 0 if report["passed"] else 1
+
+
+def stop_in_order() -> None:
+    """On SIGTERM, a stage's processes are stopped with their children and the report is written."""
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
 
 
 if __name__ == "__main__":
-    # Stages have process groups of their own, which only an orderly exit stops.
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    stop_in_order()
     raise SystemExit(main())

@@ -26,13 +26,46 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     items[:] = [item for item in items if item in kept]
 
 
+def _missing_package(failure: str) -> str | None:
+    absent = re.search(r"ModuleNotFoundError: No module named '(\w+)'", failure)
+    if absent and absent[1] not in _OWN_PACKAGES:
+        return f"{absent[1]} is not installed"
+    # What an integration says of a package that is absent or too old.
+    refused = re.search(r"Error: This part of (fastdp needs .*?)\. In fastdp's checkout", failure)
+    return refused[1] if refused else None
+
+
 def _skipped_if_package_is_missing(report: Any) -> Any:
-    if report.failed:
-        missing = re.search(r"ModuleNotFoundError: No module named '(\w+)'", report.longreprtext)
-        if missing and missing[1] not in _OWN_PACKAGES:
-            report.outcome = "skipped"
-            report.longrepr = (report.fspath, 0, f"Skipped: {missing[1]} is not installed")
+    if report.failed and (reason := _missing_package(report.longreprtext)):
+        report.outcome = "skipped"
+        report.longrepr = (report.fspath, 0, f"Skipped: {reason}")
     return report
+
+
+class _AtOnce:
+    """Prints failures and reasons for skipping as they come: a stopped run has no summary."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._told: set[str] = set()
+
+    def pytest_runtest_logreport(self, report: Any) -> None:
+        if report.failed:
+            text = f"FAILED {report.nodeid}\n{report.longreprtext}"
+        elif report.skipped and isinstance(report.longrepr, tuple):
+            text = f"{report.longrepr[2]} ({report.fspath})"
+        else:
+            return
+        terminal = self._config.pluginmanager.get_plugin("terminalreporter")
+        if terminal is not None and text not in self._told:
+            self._told.add(text)
+            terminal.write(f"\n{text}\n", flush=True)
+
+    pytest_collectreport = pytest_runtest_logreport
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.pluginmanager.register(_AtOnce(config))
 
 
 @pytest.hookimpl(wrapper=True)
