@@ -17,7 +17,8 @@ from fastdp.kernels.triton.launch import Launch, cdiv, device_function, recordin
 from fastdp.ops import backends, library, signatures
 from fastdp.ops.signatures import tensors_in
 
-_NO_WORK = {"empty", "empty_like", "empty_strided", "new_empty", "_unsafe_view"}
+_ALLOCATIONS = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty"}
+_NO_WORK = _ALLOCATIONS | {"_unsafe_view", "detach_"}
 # They touch only the entries that their indices pick.
 _LOOKUPS = {"embedding", "gather", "nll_loss_forward"}
 
@@ -77,6 +78,12 @@ def _bytes(values: Any) -> int:
     return total
 
 
+def _list_launches(tensors: list[Tensor]) -> int:
+    """A launch of a `_foreach` op on two lists takes 64 tensors, and 320 blocks of 65,536 values."""
+    blocks = sum(cdiv(tensor.numel(), 65_536) for tensor in tensors)
+    return max(cdiv(len(tensors), 64), cdiv(blocks, 320))
+
+
 class Tally(TorchDispatchMode):
     """An aten op is one launch, which moves each operand once. Only matrix products are flops."""
 
@@ -101,8 +108,10 @@ class Tally(TorchDispatchMode):
             return result
         if packet.__name__ == "_to_copy" and args[0].is_cpu:
             self._tables[result] = args[0]
-        self.launches += 1
+        self.launches += _list_launches(args[0]) if packet.__name__.startswith("_foreach") else 1
         read = result if packet.__name__ in _LOOKUPS else args
+        if packet.__name__ == "copy_":
+            read = args[1]
         self.bytes += _bytes([read, result])
         if packet in flop_registry:
             operands = [arg for arg in args if not isinstance(arg, torch.dtype)]

@@ -110,10 +110,10 @@ def add_clipped(
     records: dict[Slot, Record],
     factors: Tensor,
     so_far: Callable[[Slot], Tensor | None],
-    finish: Callable[[Slot, Tensor], None],
+    finish: Callable[[dict[Slot, Tensor]], None],
     phases: Phases,
 ) -> None:
-    """Adds Σ cᵢgᵢ to each sum `so_far`, or starts one, and hands it to `finish`.
+    """Adds Σ cᵢgᵢ to each sum `so_far`, or starts one, and hands them to `finish`.
 
     It empties `records`, to free them as it goes.
     """
@@ -129,11 +129,10 @@ def add_clipped(
                 total = record.clipped_sum(_suited(factors, record.tensors[-1]))
             else:
                 record.accumulate(total, _suited(factors, record.tensors[-1]))
-            finish(slot, total)
+            finish({slot: total})
     while batches:
         slots, held, totals = map(list, zip(*batches.popitem()[1], strict=True))
         add = _add_layers if held[0].shares_launches else _add_kept
         with phases.span(SUMS, slots):
             sums = add(held, totals, _suited(factors, held[0].tensors[0]))
-            for slot, total in zip(slots, sums, strict=True):
-                finish(slot, total)
+            finish(dict(zip(slots, sums, strict=True)))

@@ -9,8 +9,6 @@ SLOW = "slow"
 # How much of T²(d+p) tensor cores do while memory moves one 16-bit value. It is an estimate for an
 # H100: Grams at 300 TFLOP/s, and 3 TB/s.
 _GRAM_WORK_PER_VALUE = 200
-# The most memory that speed may cost there: gᵢ over A and G.
-_KEPT_PER_FACTORED = 2.5
 
 
 class Costs(NamedTuple):
@@ -44,11 +42,12 @@ def choose_on_tensor_cores(
 
     Keep moves gᵢ three times: it is written, and read for its norm and for the sum. Ghost takes as
     long as the slower of its Grams and of reading A and G. So long sequences keep from
-    T² > 600·dp/(d+p) on. A convolution whose patches are `unfolded` also writes and rereads those.
+    T² > 600·dp/(d+p) on, once gᵢ is smaller than the A and G that ghost would hold. Patches that
+    are `unfolded` are copied from the image, held, and read twice.
     """
     factored, kept = rows * (d + p), d * p
-    ghost = max(rows * factored / _GRAM_WORK_PER_VALUE, factored) + 2 * rows * d * unfolded
-    if can_keep and 3 * kept < ghost and kept <= _KEPT_PER_FACTORED * factored:
+    ghost = max(rows * factored / _GRAM_WORK_PER_VALUE, factored) + 3 * rows * d * unfolded
+    if can_keep and 3 * kept < ghost and (unfolded or kept < factored):
         return KEEP
     # Only one triangle of each Gram is computed.
     return GHOST if can_keep or factored / 2 < kept else STREAM

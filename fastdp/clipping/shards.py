@@ -1,7 +1,7 @@
 """The clipped sums of a sharded model: whole for a moment, then added to each rank's shard."""
 
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -42,11 +42,10 @@ class ShardedSums(GradientSums):
     def _so_far(self, slot: Slot) -> Tensor | None:
         return self.pending.get(slot) if isinstance(slot, ShardedSlot) else self.total(slot)
 
-    def _set(self, slot: Slot, total: Tensor, *, final: bool = False) -> None:
-        if isinstance(slot, ShardedSlot):
-            self.pending[slot] = total
-        else:
-            self.publish(slot, total, final=final)
+    def _set(self, totals: Mapping[Slot, Tensor], *, final: bool = False) -> None:
+        sharded = {slot: total for slot, total in totals.items() if isinstance(slot, ShardedSlot)}
+        self.pending.update(sharded.items())
+        self.publish({slot: totals[slot] for slot in totals if slot not in sharded}, final=final)
 
     def reduce(self, slots: Sequence[ShardedSlot]) -> None:
         """A collective. It sums in the wide dtype, and a rank with nothing pending adds zeros."""
@@ -65,7 +64,7 @@ class ShardedSums(GradientSums):
             local = slot.local
             part = part.view(shape).narrow(slot.axis, 0, local.shape[slot.axis]).to(local.device)
             (earlier,), total = self.reductions([slot]), self.total(slot)
-            self.publish(slot, part.clone() if total is None else total.add_(part))
+            self.publish({slot: part.clone() if total is None else total.add_(part)})
             grad = slot.stored.grad
             assert grad is not None
             self._reductions[slot] = weakref.ref(grad), grad._version, earlier + 1

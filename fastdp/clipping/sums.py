@@ -1,7 +1,7 @@
 """The clipped sums: `.grad` itself, or an fp32 tensor behind the `.grad` of a 16-bit parameter."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import torch
@@ -19,6 +19,19 @@ class _Unrounded(NamedTuple):
     total: Tensor
     grad: Tensor
     version: int
+
+
+def _copy_all(pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
+    """Copies the second of each pair into the first. Pairs that are alike share a few launches."""
+    alike: dict[Hashable, list[tuple[Tensor, Tensor]]] = {}
+    for target, source in pairs:
+        kinds = target.device, source.device, target.dtype, source.dtype
+        alike.setdefault((kinds, target.stride() == source.stride()), []).append((target, source))
+    for group in alike.values():
+        targets, sources = zip(*group, strict=True)
+        torch._foreach_copy_(targets, sources)
+        # CUDA's list ops may leave the versions as they were.
+        torch.autograd.graph.increment_version(targets)
 
 
 class GradientSums:
@@ -66,24 +79,28 @@ class GradientSums:
             return torch.where(total.to(grad.dtype) == grad, total, grad).to(wide(grad.dtype))
         return grad if grad.itemsize >= 4 else grad.float()
 
-    def publish(self, slot: Slot, total: Tensor, *, final: bool = False) -> None:
-        """Makes `total` the parameter's `.grad`. Unless `final`, more may be added to it."""
-        grad = slot.grad
-        if total is grad:
-            return
-        like = slot.local
-        if total.dtype == like.dtype and total.stride() == like.stride():
-            slot.grad = total
-            return
-        # Fused optimizers need a gradient that is laid out like its parameter.
-        if grad is None or grad.is_sparse:
-            slot.grad = torch.empty_like(like)
-            # A sharded gradient wraps a view of what it was given.
+    def publish(self, totals: Mapping[Slot, Tensor], *, final: bool = False) -> None:
+        """Makes each total its parameter's `.grad`. Unless `final`, more may be added to them."""
+        copies: list[tuple[Slot, Tensor, Tensor]] = []
+        for slot, total in totals.items():
             grad = slot.grad
-            assert grad is not None
-        grad.copy_(total)
-        if total.dtype != grad.dtype and not final:
-            self._unrounded[slot] = _Unrounded(total, grad, grad._version)
+            if total is grad:
+                continue
+            like = slot.local
+            if total.dtype == like.dtype and total.stride() == like.stride():
+                slot.grad = total
+                continue
+            # Fused optimizers need a gradient that is laid out like its parameter.
+            if grad is None or grad.is_sparse:
+                slot.grad = torch.empty_like(like)
+                # A sharded gradient wraps a view of what it was given.
+                grad = slot.grad
+                assert grad is not None
+            copies.append((slot, grad, total))
+        _copy_all((grad, total) for _, grad, total in copies)
+        for slot, grad, total in copies:
+            if total.dtype != grad.dtype and not final:
+                self._unrounded[slot] = _Unrounded(total, grad, grad._version)
 
     # Where `add` finds a sum and leaves it. A sharded model has them elsewhere.
     _so_far = total

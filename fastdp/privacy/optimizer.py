@@ -319,8 +319,7 @@ class DPOptimizer(Optimizer):
                 )
                 self._release(shards, sharding.replicas, std, divisor, own_seed)
             self._release(whole + counts, ranks, std, divisor, self._seed)
-            for slot, total in zip(trainable, totals, strict=True):
-                sums.publish(slot, total, final=True)
+            sums.publish(dict(zip(trainable, totals, strict=True)), final=True)
         self._largest_bound = 0.0
         if self._adaptive is not None and counts:
             fraction = counts[0].item() / unit + 0.5

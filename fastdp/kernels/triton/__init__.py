@@ -61,6 +61,7 @@ _OTHERS = (
     normalization.group_norm_backward,
     kept.kept_norms,
     kept.kept_clipped_sums,
+    kept.clip_factors,
     noise.add_noise,
 )
 

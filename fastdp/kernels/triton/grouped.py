@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from itertools import accumulate
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from fastdp.kernels import alignment, numerics
@@ -87,9 +86,11 @@ def grouped_ghost_norms(
 
 def _horner_plan(factors: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The order, scales, ratios and count that `device/horner.py` takes, with no host wait."""
-    order = factors.abs().argsort(stable=True)
-    scales = F.pad(factors[order], (0, 1), value=1.0)
-    return order.int(), scales, scales[:-1] / scales[1:], factors.count_nonzero()
+    B, device = len(factors), factors.device
+    order, live = (factors.new_empty(size, dtype=torch.int32) for size in (B, 1))
+    plan = order, factors.new_empty(B + 1), factors.new_empty(B), live
+    launch("factors.horner_plan", cdiv(B, 32), device, factors.contiguous(), *plan, B, TILE=32)
+    return plan
 
 
 def _is_writable(out: Tensor) -> bool:

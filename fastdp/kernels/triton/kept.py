@@ -91,3 +91,13 @@ def kept_clipped_sums(
     if outs is None:
         return [total.contiguous() for total in sums]
     return [out if out is total else out.add_(total) for out, total in zip(outs, sums, strict=True)]
+
+
+def clip_factors(squares: Tensor, max_norm: float) -> tuple[Tensor, Tensor]:
+    N, B = squares.shape
+    factors, norms = squares.new_empty(B), squares.new_empty(B)
+    launch(
+        "factors.clip_factors", cdiv(B, 32), squares.device, squares.contiguous(), factors, norms,
+        N, B, max_norm, TILE=32,
+    )  # fmt: skip
+    return factors, norms
