@@ -78,6 +78,11 @@ def _bytes(values: Any) -> int:
     return total
 
 
+def _looked_up(ids: Tensor, g: Tensor, *rest: Any) -> int:
+    """An embedding's sum reads and writes at most one fp32 row of its table for each token."""
+    return _bytes([ids, g]) + 8 * g.numel()
+
+
 def _list_launches(tensors: list[Tensor]) -> int:
     """A launch of a `_foreach` op on two lists takes 64 tensors, and 320 blocks of 65,536 values."""
     blocks = sum(cdiv(tensor.numel(), 65_536) for tensor in tensors)
@@ -137,7 +142,10 @@ class Tally(TorchDispatchMode):
             self.flops += sum(launch_flops(launch, self._tables) for launch in launches)
             # A launch over many tensors gets their addresses in a table, not the tensors.
             once = _bytes([args, signatures.written(signatures.named(name, args)) or result])
-            self.bytes += max(once, sum(_bytes(launch.args) for launch in launches))
+            moved = max(once, sum(_bytes(launch.args) for launch in launches))
+            self.bytes += (
+                min(moved, _looked_up(*args)) if name == "embedding_clipped_sum" else moved
+            )
         shapes = " ".join(str(list(tensor.shape)) for tensor in tensors_in(args)[:2])
         self.kernel_flops[f"{name} {shapes}"] += self.flops - flops_before
         return result

@@ -99,7 +99,8 @@ class TiedRecord(Record):
             return numerics.with_ghost_margin(total, s, rows + g.shape[1], d, p, truncating)
         grads = linear.tensors[0]
         looked_up = grads.gather(1, ids[..., None].expand_as(g))
-        total = lookups + outputs + 2 * (looked_up * g.to(outputs.dtype)).sum((1, 2))
+        # Adding to a wide zero takes the products in the wide dtype, with no widened copy.
+        total = lookups + outputs + 2 * outputs.new_zeros(1).addcmul(looked_up, g).sum((1, 2))
         # The kept gradient is summed as it is stored, so it counts as one row and the lookups as
         # another. The lookups' rows may still cancel within the cross term.
         _, p, d = grads.shape

@@ -163,9 +163,9 @@ def group_pieces(channels: int, pixels: int) -> Pieces | None:
 
 
 def rows_per_split(B: int, T: int, block: Block) -> int:
-    """Splits samples until the device is busy, while a split keeps 16 steps to pay for its sums."""
+    """Splits samples until the device is busy, while a split keeps 32 steps to pay for its sums."""
     steps = cdiv(cdiv(T, block.height), cdiv(4 * BUSY_PROGRAMS, B))
-    return max(steps, 16) * block.height
+    return max(steps, 32) * block.height
 
 
 def samples_per_split(B: int, T: int, programs: int) -> int:

@@ -60,33 +60,38 @@ def kept_norms(grads: list[Tensor]) -> Tensor:
     return out
 
 
+def _destination(grad: Tensor, out: Tensor | None, factors: Tensor) -> tuple[Tensor, int]:
+    """Where the kernel writes a sum, and the taps if it has to move the channels ahead of them."""
+    order = _memory_order(grad)
+    if out is not None and out.permute(order).is_contiguous():
+        return out, 0
+    if len(order) > 2 and order == [0, *range(2, len(order)), 1]:
+        if out is None or not out.is_contiguous():
+            out = factors.new_empty(grad.shape[1:])
+        return out, grad.shape[3:].numel()
+    return torch.empty_permuted(grad.shape[1:], order, dtype=factors.dtype, device=grad.device), 0
+
+
 def kept_clipped_sums(
     grads: list[Tensor], factors: Tensor, outs: list[Tensor] | None
 ) -> list[Tensor]:
     flats, sums, launches = [], [], defaultdict(list)
-    for i, grad in enumerate(grads):
-        order = _memory_order(grad)
-        flat = _rows(grad, order)
-        in_place = outs is not None and outs[i].permute(order).is_contiguous()
-        if outs and in_place:
-            total = outs[i]
-        else:
-            total = torch.empty_permuted(
-                grad.shape[1:], order, dtype=factors.dtype, device=factors.device
-            )
+    for grad, out in zip(grads, outs or [None] * len(grads), strict=True):
+        flat, (total, taps) = _rows(grad, _memory_order(grad)), _destination(grad, out, factors)
         size, address = flat.shape[1], total.data_ptr()
         aligned = _takes_vectors(flat) and size % 8 == 0 and address % alignment.BYTES == 0
         block = configs.kept_block(size if aligned else 0)
-        launches[aligned, block].append((*_entry(flat), address, int(in_place)))
+        entry = *_entry(flat), address, int(total is out), taps, grad.shape[2] if taps else 0
+        launches[aligned, block, taps > 0].append(entry)
         flats.append(flat)
         sums.append(total)
-    for (aligned, block), entries in launches.items():
+    for (aligned, block, channels_last), entries in launches.items():
         pieces = [cdiv(entry[2], block.width) for entry in entries]
         table = tensor_table(entries, pieces, factors.device)
         launch(
             "kept.weighted_sums", sum(pieces), factors.device, table, len(entries),
-            flats[0].new_empty(0), factors.contiguous(), len(factors),
-            SAMPLES=block.height, TILE=block.width, ALIGNED=aligned, num_warps=block.warps,
+            flats[0].new_empty(0), factors.contiguous(), len(factors), SAMPLES=block.height,
+            TILE=block.width, ALIGNED=aligned, CHANNELS_LAST=channels_last, num_warps=block.warps,
         )  # fmt: skip
     if outs is None:
         return [total.contiguous() for total in sums]

@@ -70,13 +70,14 @@ def add_pieces(table, squares, out, B, PIECE: tl.constexpr):
 @triton.jit(do_not_specialize=["tensors", "B"])
 def weighted_sums(
     table, tensors, like, factors, B,
-    SAMPLES: tl.constexpr, TILE: tl.constexpr, ALIGNED: tl.constexpr,
+    SAMPLES: tl.constexpr, TILE: tl.constexpr, ALIGNED: tl.constexpr, CHANNELS_LAST: tl.constexpr,
 ):  # fmt: skip
-    """Σ cᵢgᵢ `[size]`, for entries that go on `(address of the sum, whether to add to it)`.
+    """Σ cᵢgᵢ `[size]`. Entries go on `(address of the sum, whether to add to it, taps, channels)`.
 
     One program takes TILE values of every sample of one tensor. If ALIGNED, so are size and sum.
+    If CHANNELS_LAST, gᵢ is `[p, taps, channels]` and the sum is `[p, channels, taps]`.
     """
-    entry, piece = find_entry(table, tensors, 5, tl.program_id(0))
+    entry, piece = find_entry(table, tensors, 7, tl.program_id(0))
     grads, stride = _rows(entry, like, ALIGNED)
     if ALIGNED:
         size, out = aligned_count(entry + 2), aligned_pointer(entry + 3, factors)
@@ -91,5 +92,9 @@ def weighted_sums(
         pointers = grads + samples * stride + places[None, :]
         values = tl.load(pointers, (samples < B) & inside[None, :], other=0.0).to(tl.float32)
         terms += tl.where(factor != 0, factor * values, 0.0)
+    if CHANNELS_LAST:
+        taps, channels = tl.load(entry + 5), tl.load(entry + 6)
+        row, channel = places // channels, places % channels
+        places = (row // taps * channels + channel) * taps + row % taps
     before = tl.load(out + places, inside & (tl.load(entry + 4) != 0), other=0.0)
     tl.store(out + places, before + tl.sum(terms, 0), inside)
