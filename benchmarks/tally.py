@@ -21,6 +21,8 @@ _ALLOCATIONS = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_e
 _NO_WORK = _ALLOCATIONS | {"_unsafe_view", "detach_"}
 # They touch only the entries that their indices pick.
 _LOOKUPS = {"embedding", "gather", "nll_loss_forward"}
+# So do these kernels, which move that many bytes for each: fp32 read and written, or bf16 read.
+_TABLES = {"embedding_clipped_sum": 8, "tied_kept_terms": 2}
 
 
 def _whole(count: int, size: int) -> int:
@@ -78,13 +80,13 @@ def _bytes(values: Any) -> int:
     return total
 
 
-def _looked_up(ids: Tensor, g: Tensor, *rest: Any) -> int:
-    """An embedding's sum reads and writes at most one fp32 row of its table for each token."""
-    return _bytes([ids, g]) + 8 * g.numel()
+def _looked_up(kernel: str, ids: Tensor, g: Tensor, *rest: Any) -> int:
+    """Of a kernel that touches one row of its table for each token."""
+    return _bytes([ids, g]) + _TABLES[kernel] * g.numel() + 8 * ids.numel()
 
 
 def _list_launches(tensors: list[Tensor]) -> int:
-    """A launch of a `_foreach` op on two lists takes 64 tensors, and 320 blocks of 65,536 values."""
+    """One launch of a `_foreach` op on two lists takes 64 tensors, or 320 blocks of 2¹⁶ values."""
     blocks = sum(cdiv(tensor.numel(), 65_536) for tensor in tensors)
     return max(cdiv(len(tensors), 64), cdiv(blocks, 320))
 
@@ -143,9 +145,7 @@ class Tally(TorchDispatchMode):
             # A launch over many tensors gets their addresses in a table, not the tensors.
             once = _bytes([args, signatures.written(signatures.named(name, args)) or result])
             moved = max(once, sum(_bytes(launch.args) for launch in launches))
-            self.bytes += (
-                min(moved, _looked_up(*args)) if name == "embedding_clipped_sum" else moved
-            )
+            self.bytes += min(moved, _looked_up(name, *args)) if name in _TABLES else moved
         shapes = " ".join(str(list(tensor.shape)) for tensor in tensors_in(args)[:2])
         self.kernel_flops[f"{name} {shapes}"] += self.flops - flops_before
         return result

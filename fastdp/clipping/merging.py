@@ -92,15 +92,14 @@ class TiedRecord(Record):
         (ids, g), linear = self.embedding.tensors, self.linear
         lookups, outputs = self.embedding.squared_norms(), linear.squared_norms()
         # The two layers may cancel each other, which neither one's own margin allows for.
-        s = row_squares(g).sqrt().sum(1)
         if isinstance(linear, OutputRecord):
             total, (rows, d, p) = lookups + outputs + linear.cross_terms(ids, g), linear.sizes
-            s, truncating = s + linear.magnitudes(), tensor_cores.serve(linear.tensors[0])
+            s = row_squares(g).sqrt().sum(1) + linear.magnitudes()
+            truncating = tensor_cores.serve(linear.tensors[0])
             return numerics.with_ghost_margin(total, s, rows + g.shape[1], d, p, truncating)
         grads = linear.tensors[0]
-        looked_up = grads.gather(1, ids[..., None].expand_as(g))
-        # Adding to a wide zero takes the products in the wide dtype, with no widened copy.
-        total = lookups + outputs + 2 * outputs.new_zeros(1).addcmul(looked_up, g).sum((1, 2))
+        products, row_norms = tensor_cores.tied_kept_terms(ids, g, grads)
+        total, s = lookups + outputs + 2 * products.sum(1), row_norms.sum(1)
         # The kept gradient is summed as it is stored, so it counts as one row and the lookups as
         # another. The lookups' rows may still cancel within the cross term.
         _, p, d = grads.shape

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fastdp.kernels.geometry import ConvGeometry
+from fastdp.kernels.numerics import kept_dtype
 from fastdp.ops.signatures import tf32_setting
 
 # "tf32" is fp32 data with torch's TF32 settings on.
@@ -118,6 +119,7 @@ def embedding(
         embedding_norms=(ids, g, padding_idx),
         embedding_clipped_sum=(ids, g, vocabulary, padding_idx, _meta(B), out),
         tied_cross_terms=(ids, g, padding_idx, g, _meta(B, T, vocabulary, dtype=dtype)),
+        tied_kept_terms=(ids, g, _meta(B, vocabulary, d, dtype=kept_dtype(dtype))),
     )
 
 

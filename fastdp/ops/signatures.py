@@ -23,7 +23,7 @@ _AXES = {
     "grouped": {"activations": "BTd", "output_grads": "BTp", "factors": "B", "outs": "pd"},
     "conv": {"x": "BC", "g": "BP", "factors": "B", "out": "Pc"},
     "embedding": _TABLE,
-    "tied": _TABLE,
+    "tied": _TABLE | {"grads": "Bpd"},
     "row": {"x": "BTd", "g": "BTd", "weight": "d"},
     "group": {"x": "BCT", "g": "BCT", "weight": "C"},
     "kept": {"grads": "B", "factors": "B", "outs": ""},

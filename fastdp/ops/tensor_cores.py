@@ -10,6 +10,7 @@ from torch import Tensor
 from fastdp.kernels import numerics, tensor_cores
 from fastdp.kernels.geometry import ConvGeometry
 from fastdp.ops import backends, conv
+from fastdp.ops.checks import zeros
 from fastdp.ops.library import launch
 from fastdp.ops.linear import check_rows
 
@@ -40,6 +41,16 @@ def conv_kept_grads(activations: Tensor, output_grads: Tensor, geometry: ConvGeo
     """The gradients gᵢ of a convolution of one group, rounded to bf16."""
     _, shape = conv.check_images(activations, output_grads, *geometry)
     return _kept("conv_kept_grads", (activations, output_grads, geometry), shape)
+
+
+def tied_kept_terms(ids: Tensor, output_grads: Tensor, grads: Tensor) -> tuple[Tensor, Tensor]:
+    """⟨grads[i, idₛ], Gₛ⟩ and ‖Gₛ‖ `[B,T]`, of an embedding and a tied layer's kept `grads`."""
+    data = (ids, output_grads, grads)
+
+    def blank() -> tuple[Tensor, Tensor]:
+        return zeros(output_grads, *ids.shape), zeros(output_grads, *ids.shape)
+
+    return launch("tied_kept_terms", data, data, blank)
 
 
 def conv_rows(

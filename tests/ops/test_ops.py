@@ -80,6 +80,31 @@ def test_linear(seed, dtype, device, backend):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
+def test_grouped(dtype, device, backend):
+    shapes = [(20, 5, 17), (1, 40, 3), (3, 8, 16)]
+    a = [torch.randn(4, rows, d).to(device, dtype) for rows, d, _ in shapes]
+    g = [torch.randn(4, p, rows).to(device, dtype).mT for rows, _, p in shapes]
+    truth = [sample_grads(F.linear, (p, d), a[n], g[n]) for n, (_, d, p) in enumerate(shapes)]
+    norms, biases = ops.grouped_ghost_norms(a, g, [True, False, True])
+    assert_close(norms, torch.stack(list(map(squares, truth))), dtype)
+    assert_close(biases, torch.cat([g[n].double().sum(1).cpu() for n in (0, 2)], 1), dtype)
+    assert ops.grouped_ghost_norms(a, g, [False] * 3)[1].shape == (4, 0)
+    for n in range(3):
+        assert_sums(
+            lambda own, c, n=n: ops.grouped_clipped_sums(a, [*g[:n], own, *g[n + 1 :]], c)[n],
+            lambda out, own, c, n=n: ops.grouped_clip_accumulate_([out], [a[n]], [own], c),
+            *(truth[n], g[n], dtype),
+        )
+
+
+def test_grouped_ops_take_an_empty_batch(device):
+    a, g = torch.ones(0, 2, 3, device=device), torch.ones(0, 2, 5, device=device)
+    norms, biases = ops.grouped_ghost_norms([a], [g], [True])
+    assert (norms.shape, biases.shape) == ((1, 0), (0, 5))
+    assert ops.grouped_clipped_sums([a], [g], a[:, 0, 0])[0].tolist() == [[0] * 3] * 5
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("channels", [4, 200])
 def test_conv(channels, dtype, device, backend):
     def convolve(x, weight):
@@ -142,12 +167,16 @@ def arguments(device, dtype):
 
     a, g, c, x, conv_g = draw(3, 2, 4), draw(3, 2, 5), draw(3), draw(3, 2, 3, 6), draw(3, 4, 2, 2)
     ids, kept = torch.randint(5, (3, 2), device=device), [draw(3, 2), draw(3, 2, 2)]
+    layers = [a, draw(3, 1, 3)], [g, draw(3, 1, 2)]
     return {
         "linear_ghost_norms": (a, g),
         "linear_stream_norms": (a, g, draw(5, 4)),
         "linear_sample_grads": (a, g),
         "linear_clipped_sum": (a, g, c),
         "linear_clip_accumulate_": (draw(5, 4), a, g, c),
+        "grouped_ghost_norms": (*layers, [True, False]),
+        "grouped_clipped_sums": (*layers, c),
+        "grouped_clip_accumulate_": ([draw(5, 4), draw(2, 3)], *layers, c),
         "conv_ghost_norms": (x, conv_g, *GEOMETRY),
         "conv_sample_grads": (x, conv_g, *GEOMETRY),
         "conv_clipped_sum": (x, conv_g, c, *GEOMETRY),
@@ -255,6 +284,11 @@ IDS = torch.full((3, 2), 7)
         (lambda: ops.clip_factors(C, 0.0), "max_norm"),
         (lambda: ops.clip_factors(X, 1.0), "squared_norms"),
         (lambda: ops.kept_norms([]), "at least one"),
+        (lambda: ops.grouped_ghost_norms([], [], []), "at least one"),
+        (lambda: ops.grouped_ghost_norms([X], [X, X], [True]), "output_grads has 2 entries"),
+        (lambda: ops.grouped_ghost_norms([X], [X], [True, True]), "biases has 2 entries"),
+        (lambda: ops.grouped_clipped_sums([X, X[1:]], [X, X[1:]], C), "must have 3 samples"),
+        (lambda: ops.grouped_clip_accumulate_([torch.ones(5, 5)] * 2, [X, X], [X, X], C), "twice"),
         (lambda: ops.add_noise_([C], -1.0), "std"),
         (lambda: ops.add_noise_([C], 1.0, 0.0), "divisor"),
         (lambda: ops.add_noise_([torch.ones(2, requires_grad=True)], 1.0), "requires grad"),

@@ -55,3 +55,9 @@ def tied_cross_terms(
         picked = out_g[i].gather(2, ids[i, None].expand(-1, out_rows, -1))
         parts.append(2 * (picked * inner_products(out_a[i], g[i])).sum((1, 2)))
     return torch.cat(parts)
+
+
+def tied_kept_terms(ids: Tensor, g: Tensor, grads: Tensor) -> tuple[Tensor, Tensor]:
+    """⟨grads[i, idₛ], Gₛ⟩ and ‖Gₛ‖, each `[B,T]`, for a tied layer's `grads [B,vocabulary,d]`."""
+    looked_up, g = grads.gather(1, ids[..., None].expand_as(g)), widen(g)
+    return (looked_up * g).sum(2), row_squares(g).sqrt()

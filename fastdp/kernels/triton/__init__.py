@@ -57,6 +57,7 @@ _FACTORED = (
 _OTHERS = (
     embedding.embedding_norms,
     embedding.embedding_clipped_sum,
+    embedding.tied_kept_terms,
     normalization.row_norm_backward,
     normalization.group_norm_backward,
     kept.kept_norms,

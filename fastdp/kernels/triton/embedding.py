@@ -37,3 +37,13 @@ def embedding_clipped_sum(
         T, d, padding_idx, vocabulary, ROWS=_ROWS, TILE=_TILE,
     )  # fmt: skip
     return out
+
+
+def tied_kept_terms(ids: Tensor, g: Tensor, grads: Tensor) -> tuple[Tensor, Tensor]:
+    B, T, d = g.shape
+    products, norms = (g.new_empty((B, T), dtype=torch.float32) for _ in range(2))
+    launch(
+        "embedding.kept_terms", B * T, g.device, ids.contiguous(), (g, *g.stride()),
+        (grads, *grads.stride()), products, norms, T, d, grads.shape[1], TILE=2 * _TILE,
+    )  # fmt: skip
+    return products, norms

@@ -1,5 +1,7 @@
 """Runs Triton kernels with no fallback, and gives the float64 truth that they are held to."""
 
+import contextlib
+
 import torch
 
 from fastdp.kernels.triton import KERNELS
@@ -7,16 +9,27 @@ from fastdp.kernels.triton import KERNELS
 EXACT = 2e-6
 
 
-def run(name, *args):
+@contextlib.contextmanager
+def running():
     """Deterministic mode fills new tensors with NaN, so a value that is never written shows."""
-    assert KERNELS[name].accepts(*args)
     before = torch._C._get_deterministic_algorithms()
     # The public switch imports the compiler, which takes seconds.
     torch._C._set_deterministic_algorithms(True)
     try:
-        return KERNELS[name].run(*args)
+        yield
     finally:
         torch._C._set_deterministic_algorithms(before)
+
+
+def run(name, *args):
+    assert KERNELS[name].accepts(*args)
+    with running():
+        return KERNELS[name].run(*args)
+
+
+def tensor_core_error(result, terms):
+    """The tolerance for a sum of so many terms. A GPU truncates as it adds, and NumPy does not."""
+    return EXACT + terms * 2.0**-27 * result.is_cuda
 
 
 def loop(forward, shape, x, g):

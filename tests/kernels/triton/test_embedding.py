@@ -41,3 +41,13 @@ def test_tokens_out_of_range_write_nothing(device):
     ids = torch.tensor([[-2, 0, 2]], device=device)
     run("embedding_clipped_sum", ids, ones, 2, -1, ones[0, 0, :1], buffer[2:4])
     assert buffer.sum(1).tolist() == [0, 0, 3, 0, 0]
+
+
+def test_terms_of_a_tied_layer_that_keeps(device, dtype):
+    ids = torch.randint(5, (4, 3), device=device).T
+    g = torch.randn(3, 1030, 4, device=device).to(dtype).mT
+    grads = torch.randn(3, 8, 1032, device=device).bfloat16()[:, :5, :1030]
+    lookups = loop(lambda ids, weight: F.embedding(ids, weight), (5, 1030), ids, g)
+    products, norms = run("tied_kept_terms", ids, g, grads)
+    assert_near(products.sum(1), (lookups * grads).sum((1, 2)))
+    assert_near(norms, g.double().norm(dim=2))

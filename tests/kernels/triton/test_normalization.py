@@ -40,7 +40,7 @@ def test_rows(device, dtype, centred, T, d, eps):
 
 @pytest.mark.parametrize(
     ("T", "d", "centred"),
-    [(133, 9, True), (2, 2048, True), (1, 4096, True), (2, 4100, True), (1, 4100, False)],
+    [(261, 9, True), (2, 2048, True), (1, 4096, True), (2, 4100, True), (1, 4100, False)],
     ids=["split sample", "wide", "widest", "two passes", "two passes RMSNorm"],
 )
 def test_long_and_wide_rows(device, T, d, centred):
@@ -67,3 +67,22 @@ def test_what_fits_is_read_once():
         KERNELS["group_norm_backward"].run(x, x, weight, 32, 1e-5)
     names = [launch.name for launch in launches]
     assert names == ["normalization.whole_rows", "normalization.whole_groups"]
+
+
+# Channels in each of 32 groups, and the side of the image.
+RESNET_50 = [
+    (2, 112), (2, 56), (4, 56), (8, 56), (4, 28), (8, 28), (16, 28), (8, 14), (16, 14), (32, 14),
+    (16, 7), (64, 7),
+]  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    ("channels", "pixels"), [*((c, side**2) for c, side in RESNET_50), (3, 3088)], ids=str
+)
+def test_large_groups_are_read_once(device, channels, pixels):
+    x = (3 + torch.randn(2, channels, pixels, device=device)).bfloat16()
+    weight = torch.randn(channels, device=device)
+    with recording() as launches:
+        run("group_norm_backward", x, x, weight, 1, 0.1)
+    assert [launch.name for launch in launches] == ["normalization.whole_groups"]
+    check("group_norm_backward", lambda x, w, b: F.group_norm(x, 1, w, b, 0.1), x, weight, 1, 0.1)

@@ -2,8 +2,8 @@
 # mypy: ignore-errors
 """Embeddings. Tokens arrive sorted, with the flat place `i·T + t` that each came from.
 
-One program starts at each sorted token, and works only if that is the first of its run of equals.
-`g` is `(pointer, sample stride, row stride, column stride)`.
+One program of `run_*` starts at each sorted token, and works only if that is the first of its run
+of equals. `g` is `(pointer, sample stride, row stride, column stride)`.
 """
 
 import triton
@@ -76,3 +76,22 @@ def run_sums(
             terms += tl.where(factor != 0, factor * _rows(g, own, live, T, columns, d), 0.0)
         pointers = out[0] + token * out[1] + columns * out[2]
         tl.store(pointers, tl.load(pointers, columns < d) + tl.sum(terms, 0), columns < d)
+
+
+@triton.jit(do_not_specialize=["T", "vocabulary"])
+def kept_terms(ids, g, grads, products, norms, T, d, vocabulary, TILE: tl.constexpr):
+    """⟨grads[i, id], Gᵢ[t]⟩ and ‖Gᵢ[t]‖, each `[B,T]`. One program takes one id, unsorted."""
+    place = tl.program_id(0).to(tl.int64)
+    sample, token = place // T, tl.load(ids + place)
+    row = g[0] + sample * g[1] + place % T * g[2]
+    kept = grads[0] + sample * grads[1] + token * grads[2]
+    known = (token >= 0) & (token < vocabulary)
+    terms, squares = tl.zeros((TILE,), tl.float32), tl.zeros((TILE,), tl.float32)
+    for first in range(0, d, TILE):
+        columns = (first + tl.arange(0, TILE)).to(tl.int64)
+        own = tl.load(row + columns * g[3], columns < d, other=0.0).to(tl.float32)
+        other = tl.load(kept + columns * grads[3], known & (columns < d), other=0.0)
+        terms += own * other.to(tl.float32)
+        squares += own * own
+    tl.store(products + place, tl.sum(terms))
+    tl.store(norms + place, tl.sqrt_rn(tl.sum(squares)))
