@@ -9,8 +9,8 @@ BASE_ROUNDINGS = 4.0
 CANCELLATION = 4.0
 # A Gram entry adds at most this many terms in sequence; longer rows are summed in two levels.
 GRAM_RUN = 1024
-# The same for 16-bit operands on tensor cores, whose pipelines drain at the end of each run.
-TENSOR_CORE_GRAM_RUN = 4096
+# The grouped kernels, which lose little time at the end of a run, take shorter ones.
+GROUPED_GRAM_RUN = 256
 # Tensor cores truncate as they add, so a clipped sum starts a new accumulator after this many rows.
 TENSOR_CORE_SUM_RUN = 16_384
 
@@ -45,7 +45,7 @@ def gram_roundings(width: int, truncating: bool = False) -> float:
     On tensor cores, which truncate, they lose up to n.
     """
     if truncating:
-        return min(width, TENSOR_CORE_GRAM_RUN) + width // TENSOR_CORE_GRAM_RUN
+        return min(width, GRAM_RUN) + width // GROUPED_GRAM_RUN
     return (min(width, GRAM_RUN) + width // GRAM_RUN) / 2
 
 

@@ -28,8 +28,7 @@ def product(left: Tensor, right: Tensor) -> Tensor:
 
 def inner_products(left: Tensor, right: Tensor) -> Tensor:
     """Of every row of `left` with every row of `right`, summed in runs to limit the error."""
-    run = numerics.TENSOR_CORE_GRAM_RUN if tensor_cores.takes(left) else numerics.GRAM_RUN
-    pairs = zip(left.split(run, -1), right.split(run, -1), strict=True)
+    pairs = zip(left.split(numerics.GRAM_RUN, -1), right.split(numerics.GRAM_RUN, -1), strict=True)
     first, *rest = (product(a, b.mT) for a, b in pairs)
     return sum(rest, first)
 

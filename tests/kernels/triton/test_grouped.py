@@ -62,7 +62,7 @@ def test_norms_and_bias_gradients(device, dtype, other):
 
 
 def test_rows_that_are_wider_than_one_run_of_a_gram(device):
-    wide = numerics.TENSOR_CORE_GRAM_RUN + 75
+    wide = 2 * numerics.GROUPED_GRAM_RUN + 75
     a, g, truths = draw(1, [(3, wide, 8), (3, 8, wide)], device)
     squares, biases = run("grouped_ghost_norms", a, g, [False, True])
     assert_near(

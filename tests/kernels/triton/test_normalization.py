@@ -9,7 +9,7 @@ from fastdp.kernels.triton.launch import recording
 from tests.kernels.triton.support import EXACT, assert_near, run
 
 
-def check(name, forward, x, weight, *settings):
+def check(name, forward, x, weight, *settings, tolerance=EXACT):
     """Sample 0 turns non-finite, and the others may not notice."""
     g = torch.randn(x.shape[::-1], device=x.device).permute(2, 1, 0)
     x[0, 0, 0] = float("nan")
@@ -20,8 +20,8 @@ def check(name, forward, x, weight, *settings):
         leaves = [t.double().requires_grad_() for t in (x[i : i + 1], weight, weight)]
         dx, weight_grad, bias_grad = torch.autograd.grad(forward(*leaves), leaves, g[i : i + 1])
         assert_near(results[0][i], dx[0], max(EXACT, torch.finfo(x.dtype).eps), x.dtype)
-        assert_near(results[1][i], weight_grad)
-        assert_near(results[2][i], bias_grad)
+        assert_near(results[1][i], weight_grad, tolerance)
+        assert_near(results[2][i], bias_grad, tolerance)
 
 
 def row_norm(centred, eps):
@@ -85,4 +85,9 @@ def test_large_groups_are_read_once(device, channels, pixels):
     with recording() as launches:
         run("group_norm_backward", x, x, weight, 1, 0.1)
     assert [launch.name for launch in launches] == ["normalization.whole_groups"]
-    check("group_norm_backward", lambda x, w, b: F.group_norm(x, 1, w, b, 0.1), x, weight, 1, 0.1)
+
+    def forward(x, weight, bias):
+        return F.group_norm(x, 1, weight, bias, 0.1)
+
+    # The roundings of so many terms add up like a random walk.
+    check("group_norm_backward", forward, x, weight, 1, 0.1, tolerance=pixels**0.5 * 2.0**-22)

@@ -66,9 +66,7 @@ def test_kept_gradients_are_rounded_once(device, case, layout, architecture, dty
     with assuming(architecture):
         grads = run("conv_kept_grads", *args)
     assert grads.dtype == torch.bfloat16 and not grads[0].isfinite().all()
-    # Triton's interpreter truncates where a GPU rounds.
-    tolerance = ONE_ROUNDING * (1 if grads.is_cuda else 2)
-    torch.testing.assert_close(grads[1:].double(), truth, rtol=tolerance, atol=1e-4)
+    torch.testing.assert_close(grads[1:].double(), truth, rtol=ONE_ROUNDING, atol=1e-4)
 
 
 def test_channels_last_operands_are_not_copied(device):

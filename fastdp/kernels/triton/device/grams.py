@@ -16,7 +16,7 @@ from fastdp.kernels.triton.device.table import entry_at, find_entry
 from fastdp.kernels.triton.device.tiles import multiply_add
 
 FIELDS = tl.constexpr(12)
-GRAM_RUN = tl.constexpr(numerics.TENSOR_CORE_GRAM_RUN)
+GRAM_RUN = tl.constexpr(numerics.GROUPED_GRAM_RUN)
 ROUNDOFF = tl.constexpr(2.0**-24)
 FLOOR_PER_COLUMN = tl.constexpr(2.0**-126 / (numerics.BASE_ROUNDINGS * 2.0**-24))
 
@@ -39,23 +39,27 @@ def _add_to_bias(bias, x, column, width):
 
 
 @triton.jit
-def _gram_run(
-    source, sample, i, j, first, width, bias,
-    TILE: tl.constexpr, DEPTH: tl.constexpr, TMA: tl.constexpr, DIAGONAL: tl.constexpr,
-):  # fmt: skip
-    """Tile (i, j) of the Gram of GRAM_RUN columns. On the diagonal, one load serves both sides."""
-    gram = tl.zeros((TILE, TILE), tl.float32)
+def _steps(width, DEPTH: tl.constexpr):
     # Where a loop might not run, ptxas serialises every wgmma of the kernel.
-    for step in range(tl.maximum(tl.cdiv(tl.minimum(width - first, GRAM_RUN), DEPTH), 1)):
-        column = tl.cast(first + step * DEPTH, tl.int32)
-        x = load_rows(source, sample, i * TILE, column, TILE, DEPTH, TMA, False)
-        if DIAGONAL:
-            gram = multiply_add(x, x.T, gram, "ieee")
-            _add_to_bias(bias, x, column, width)
-        else:
-            y = load_rows(source, sample, j * TILE, column, TILE, DEPTH, TMA, False)
-            gram = multiply_add(x, y.T, gram, "ieee")
-    return gram
+    return tl.maximum(tl.cdiv(width, DEPTH), 1)
+
+
+@triton.jit
+def _step(
+    run, source, sample, i, j, step, width, bias,
+    DEPTH: tl.constexpr, TMA: tl.constexpr, DIAGONAL: tl.constexpr,
+):  # fmt: skip
+    """`run` plus tile (i, j) of the Gram of DEPTH columns. On the diagonal, one load serves both."""
+    TILE: tl.constexpr = run.shape[0]
+    column = tl.cast(step * DEPTH, tl.int32)
+    x = load_rows(source, sample, i * TILE, column, TILE, DEPTH, TMA, False)
+    if DIAGONAL:
+        run = multiply_add(x, x.T, run, "ieee")
+        _add_to_bias(bias, x, column, width)
+    else:
+        y = load_rows(source, sample, j * TILE, column, TILE, DEPTH, TMA, False)
+        run = multiply_add(x, y.T, run, "ieee")
+    return run
 
 
 @triton.jit
@@ -77,6 +81,15 @@ def _diagonal(gram):
 
 
 @triton.jit
+def _with_run(sums, run, a_gram, DIAGONAL: tl.constexpr):
+    """Adds a run of G's Gram to `sums`: each row's part of the inner product, and its ‖Gₜ‖²."""
+    products, g_squares = sums
+    if DIAGONAL:
+        g_squares += _diagonal(run)
+    return products + tl.sum(run * a_gram, 1), g_squares
+
+
+@triton.jit
 def _terms(
     entry, like, B, T, sample, i, j, bias,
     TILE: tl.constexpr, DEPTH: tl.constexpr, TMA: tl.constexpr, DIAGONAL: tl.constexpr,
@@ -87,24 +100,30 @@ def _terms(
         _open(entry, like, B, T, TILE, DEPTH, TMA),
         _open(entry + 4, like, B, T, TILE, DEPTH, TMA),
     )
-    a_gram = tl.zeros((TILE, TILE), tl.float32)
-    for first in range(0, d, GRAM_RUN):
-        a_gram += _gram_run(a, sample, i, j, first, d, None, TILE, DEPTH, TMA, DIAGONAL)
+    # Tensor cores truncate, so each run of columns starts from zero. One loop takes all the runs,
+    # and its loads go on across their ends.
+    zeros = tl.zeros((TILE, TILE), tl.float32)
+    a_gram, run = zeros, zeros
+    for step in range(_steps(d, DEPTH)):
+        run = _step(run, a, sample, i, j, step, d, None, DEPTH, TMA, DIAGONAL)
+        if (step + 1) % (GRAM_RUN // DEPTH) == 0:
+            a_gram, run = a_gram + run, zeros
+    a_gram += run
     if not TMA:  # noqa: SIM102
         if d % 8 != 0:
             a_gram += _last_columns(a, sample, i, j, d, None, TILE, DIAGONAL)
     # The inner product is linear in G's Gram, so each run is used at once: no third accumulator.
-    products, g_squares = tl.zeros((TILE,), tl.float32), tl.zeros((TILE,), tl.float32)
-    for first in range(0, p, GRAM_RUN):
-        run = _gram_run(g, sample, i, j, first, p, bias, TILE, DEPTH, TMA, DIAGONAL)
-        products += tl.sum(run * a_gram, 1)
-        if DIAGONAL:
-            g_squares += _diagonal(run)
+    sums, run = (tl.zeros((TILE,), tl.float32), tl.zeros((TILE,), tl.float32)), zeros
+    for step in range(_steps(p, DEPTH)):
+        run = _step(run, g, sample, i, j, step, p, bias, DEPTH, TMA, DIAGONAL)
+        if (step + 1) % (GRAM_RUN // DEPTH) == 0:
+            sums, run = _with_run(sums, run, a_gram, DIAGONAL), zeros
+    sums = _with_run(sums, run, a_gram, DIAGONAL)
     if not TMA:  # noqa: SIM102
         if p % 8 != 0:
             run = _last_columns(g, sample, i, j, p, bias, TILE, DIAGONAL)
-            products += tl.sum(run * a_gram, 1)
-            g_squares += _diagonal(run)
+            sums = _with_run(sums, run, a_gram, DIAGONAL)
+    products, g_squares = sums
     if DIAGONAL:
         s = tl.sqrt_rn(_diagonal(a_gram) + d * FLOOR_PER_COLUMN)
         s *= tl.sqrt_rn(g_squares + p * FLOOR_PER_COLUMN)
