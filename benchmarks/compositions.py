@@ -54,14 +54,33 @@ def linear_clipped_sum(a: Tensor, g: Tensor, factors: Tensor, out: Tensor | None
     return _added(g.flatten(0, 1).T @ a.flatten(0, 1), out)
 
 
+def grouped_ghost_norms(
+    activations: list[Tensor], output_grads: list[Tensor], biases: list[bool]
+) -> tuple[Tensor, Tensor]:
+    squares = torch.stack(list(map(linear_ghost_norms, activations, output_grads)))
+    marked = (g for g, bias in zip(output_grads, biases, strict=True) if bias)
+    return squares, torch.cat([g.sum(1) for g in marked], 1)
+
+
+def grouped_clipped_sums(
+    activations: list[Tensor], output_grads: list[Tensor], factors: Tensor, outs: None
+) -> list[Tensor]:
+    layers = zip(activations, output_grads, strict=True)
+    return [linear_clipped_sum(a, g, factors, None) for a, g in layers]
+
+
 def conv_ghost_norms(x: Tensor, g: Tensor, geometry: ConvGeometry) -> Tensor:
     return linear_ghost_norms(patches(x, geometry), pixels(g, geometry.groups))
 
 
-def conv_sample_grads(x: Tensor, g: Tensor, geometry: ConvGeometry) -> tuple[Tensor, Tensor]:
+def conv_kept_grads(x: Tensor, g: Tensor, geometry: ConvGeometry) -> Tensor:
     side_by_side = geometry._replace(groups=geometry.groups * len(x))
     grads = _weight_gradient(x.flatten(0, 1)[None], g.flatten(0, 1)[None], side_by_side)
-    grads = grads.unflatten(0, (len(x), -1))
+    return grads.unflatten(0, (len(x), -1))
+
+
+def conv_sample_grads(x: Tensor, g: Tensor, geometry: ConvGeometry) -> tuple[Tensor, Tensor]:
+    grads = conv_kept_grads(x, g, geometry)
     return grads, _squares(grads)
 
 
@@ -82,7 +101,10 @@ _ALL: tuple[Callable[..., Any], ...] = (
     linear_stream_norms,
     linear_sample_grads,
     linear_clipped_sum,
+    grouped_ghost_norms,
+    grouped_clipped_sums,
     conv_ghost_norms,
+    conv_kept_grads,
     conv_sample_grads,
     conv_clipped_sum,
     add_noise,

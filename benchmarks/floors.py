@@ -31,9 +31,12 @@ def measure_rates(device: torch.device, dtype: torch.dtype, side: int) -> Rates:
 def _flops(kernel: str, arguments: signatures.Arguments) -> int:
     if kernel == "tied_cross_terms":
         return 2 * arguments["g"].numel() * arguments["out_a"].shape[1]
+    if layers := signatures.layers(arguments):
+        each = kernel.replace("grouped", "linear")
+        return sum(_flops(each, {"a": a, "g": g}) for a, g in layers)
     if kernel.startswith("linear"):
         (matrices, T, d), p = arguments["a"].shape, arguments["g"].shape[2]
-    elif kernel.startswith("conv"):
+    elif kernel.startswith("conv") and kernel != "conv_rows":
         x, g, geometry = arguments["x"], arguments["g"], arguments["geometry"]
         matrices, T = len(x) * geometry.groups, g.shape[2:].numel()
         d, p = x.shape[1] // geometry.groups * geometry.taps, g.shape[1] // geometry.groups
@@ -47,4 +50,7 @@ def least_work(kernel: str, args: Sequence[Any], result: Any) -> tuple[int, int]
     arguments = signatures.named(kernel, args)
     results = signatures.written(arguments) or signatures.tensors_in(result)
     moved = sum(tensor.nbytes for tensor in [*signatures.tensors_in(args), *results])
+    if kernel == "tied_kept_terms":
+        # Only the rows that were looked up.
+        moved -= arguments["grads"].nbytes - arguments["g"].numel() * arguments["grads"].itemsize
     return _flops(kernel, arguments), moved

@@ -22,13 +22,18 @@ from fastdp.ops import backends, comparison, miniature, synthetic
 CHECKED_ELEMENTS = 1 << 27
 # Several times any L2 cache.
 FLUSHED_BYTES = 256 << 20
-ROW = "  {:<36} {:<7} {:>10} {:>8} {:>8} {:>8} {:>8}"
+ROW = "  {:<36} {:<23} {:>10} {:>8} {:>8} {:>8} {:>8}"
 LEGEND = """\
 Times are ratios, so below 1 is faster than:
   torch  the reference, a PyTorch composition that keeps the bound
   plain  what PyTorch does in the input's precision, which does not keep the bound
   best   the faster of those two
   floor  the larger of arithmetic over the GEMM rate and bytes over the copy rate"""
+
+
+def _block(T: int, width: int) -> list[tuple[int, int, int]]:
+    """T, d and p of the linear layers in one block of a transformer."""
+    return [(T, d * width, p * width) for d, p in ((1, 3), (1, 1), (1, 4), (4, 1))]
 
 
 def gpu_sweep(dtype: torch.dtype) -> list[Call]:
@@ -41,6 +46,9 @@ def gpu_sweep(dtype: torch.dtype) -> list[Call]:
         *calls.linear(dtype, 16, 1024, 768, 3072),
         *calls.linear(dtype, 8, 1024, 768, 50_257),
         *calls.linear(dtype, 8, 2048, 2048, 16),
+        *calls.grouped(dtype, 128, _block(128, 768) * 4),
+        *calls.grouped(dtype, 128, _block(197, 768) * 2),
+        *calls.grouped(dtype, 128, [(49, 512, 2048), (49, 2048, 512), (49, 4608, 512)] * 2),
         *calls.conv(dtype, (128, 3, 224, 224), 64, 7, stride=2, padding=3),
         *calls.conv(dtype, (128, 128, 28, 28), 128, 3, padding=1),
         *calls.conv(dtype, (128, 256, 14, 14), 1024, 1, channels_last=True),
@@ -62,6 +70,7 @@ def cpu_sweep(dtype: torch.dtype) -> list[Call]:
         *calls.linear(dtype, 64, 1, 784, 256),
         *calls.linear(dtype, 16, 64, 512, 2048),
         *calls.linear(dtype, 4, 1024, 256, 1024),
+        *calls.grouped(dtype, 16, _block(64, 256)),
         *calls.conv(dtype, (256, 1, 28, 28), 16, 8, stride=2, padding=3),
         *calls.conv(dtype, (32, 64, 16, 16), 64, 3, padding=1),
         *calls.conv(dtype, (32, 256, 4, 4), 256, 3, padding=1),
@@ -75,6 +84,7 @@ def cpu_sweep(dtype: torch.dtype) -> list[Call]:
 def toy_sweep(dtype: torch.dtype) -> list[Call]:
     return [
         *calls.linear(dtype, 4, 5, 24, 17),
+        *calls.grouped(dtype, 4, _block(5, 8)),
         *calls.conv(dtype, (4, 3, 6, 6), 4, 3),
         *calls.embedding(dtype, 4, 5, 8, 30),
         *calls.row_norm(dtype, 4, 5, 16),
@@ -104,7 +114,8 @@ def measure(
 ) -> list[dict[str, Any]]:
     args = synthetic.like(call.kernel, call.args, device)
     options = backends.candidates(call.kernel, device.type, backends.requested())
-    runs = {backend: kernel.run for backend, kernel in options if kernel.accepts(*args)}
+    ways = (kernel.accepting(backend, *args) for backend, kernel in options)
+    runs = {label: kernel.run for way in ways for label, kernel in way.items()}
     wrong = problems(call, runs, device)
     timed = {name: run for name, run in runs.items() if name not in wrong or name == "torch"}
     if call.kernel in PLAIN:
@@ -131,7 +142,7 @@ def measure(
 
 def print_row(row: dict[str, Any]) -> None:
     if "problem" in row:
-        print(f"  {row['shape']:<36} {row['backend']:<7} WRONG: {row['problem'][:200]}", flush=True)
+        print(f"  {row['shape']:<36} {row['backend']} WRONG: {row['problem'][:200]}", flush=True)
         return
     ratios = (row[f"vs_{name}"] for name in ("torch", "plain", "best", "floor"))
     cells = ("-" if ratio is None else f"{ratio:.2f}" for ratio in ratios)

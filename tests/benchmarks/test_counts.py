@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from fastdp import ops
+from fastdp.clipping.logits import Head
 from fastdp.diagnostics.calls import using
 from fastdp.kernels.triton import configs
 
@@ -25,6 +26,7 @@ def test_every_model_meets_the_target(counts, tmp_path, capsys):
     models = json.loads((tmp_path / "counts.json").read_text())["models"]
     for name, row in models.items():
         assert 1 <= row["ratios"]["flops"] <= 1.17, name
+        assert row["ratios"]["bytes"] <= 1.35 and row["ratios"]["launches"] <= 1.3, name
     assert status == 0 and len(models) == 11
     assert "A count, not a measurement" in capsys.readouterr().out
 
@@ -33,7 +35,7 @@ def test_a_model_over_the_target_fails(counts, monkeypatch, capsys):
     half_empty = counts.Shaped(lambda: nn.Linear(8, 8), (4, 20, 8))
     monkeypatch.setitem(counts.MODELS, "narrow", half_empty)
     assert counts.main(["--models", "narrow"]) == 1
-    assert "Over the target" in capsys.readouterr().out
+    assert "times the flops, over 1.17" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
@@ -59,12 +61,12 @@ def test_a_plain_step_counts_three_products_a_layer(counts):
 
 @pytest.mark.parametrize(("precision", "products"), [("bf16", 1), ("fp32", 1), ("tf32", 3)])
 def test_a_ghost_norm_counts_a_triangle_of_whole_tiles(counts, precision, products):
-    tile = configs.gram_tiles(1000, half=precision == "bf16", conv=False).height
+    tile = 64 if precision == "bf16" else configs.gram_tiles(1000, conv=False).height
     with using(precision) as dtype, counts.tallying() as tally:
         rows = torch.empty(5, 2 * tile + 1, 256, dtype=dtype, device="meta")
         ops.linear_ghost_norms(rows, rows)
     assert tally.flops == 2 * 5 * 6 * tile**2 * 512 * products
-    assert tally.launches == 2 and tally.bytes >= 2 * rows.nbytes
+    assert len(tally.launched) == 2 and tally.bytes >= 2 * rows.nbytes
 
 
 @pytest.mark.parametrize(("T", "products"), [(256, 1), (1, 2)])
@@ -73,3 +75,23 @@ def test_a_sum_of_whole_tiles_counts_as_its_gemm(counts, T, products):
         rows = torch.empty(512, T, 256, dtype=torch.bfloat16, device="meta")
         ops.linear_clipped_sum(rows, rows, torch.empty(512, device="meta"))
     assert tally.flops == 2 * 512 * T * 256**2 * products
+
+
+def test_a_list_op_counts_the_launches_that_torch_makes(counts):
+    small, large = (torch.empty(size, device="meta") for size in (4, 2**16 * 321))
+    for tensors, launches in (([small] * 64, 1), ([small] * 65, 2), ([large], 2)):
+        with counts.tallying() as tally:
+            torch._foreach_copy_(tensors, tensors)
+        assert (tally.launches, tally.bytes) == (launches, 2 * sum(t.nbytes for t in tensors))
+
+
+def test_a_fused_loss_cuts_a_gpt2_head_into_a_few_large_pieces(counts):
+    hidden = torch.empty(64, 1024, 768, dtype=torch.bfloat16, device="meta")
+    labels = torch.empty(64, 1024, dtype=torch.int64, device="meta")
+    head = Head(hidden, hidden.new_empty(50_257, 768), None, labels, labels.bool(), 0.0)
+    with counts.tallying() as tally:
+        rows = [len(piece.grads) * 1024 for piece in head.pieces(for_input=True)]
+        head.accumulate(torch.empty(50_257, 768, device="meta"), torch.empty(64, device="meta"))
+    assert min(rows) >= 4096 and tally.launches < 800
+    # The logits twice, the input's gradient and the weight's: none is taken in parts or in fp32.
+    assert tally.flops == pytest.approx(4 * 2 * hidden.numel() * 50_257, rel=0.01)

@@ -7,7 +7,6 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fastdp
-from fastdp.clipping import pieces
 from fastdp.losses import causal_lm_loss, fused_cross_entropy
 from tests.truth import TOLERANCE, Lambda, assert_sums, loop, mlp
 
@@ -16,7 +15,7 @@ V, D = 37, 4
 
 @pytest.fixture(autouse=True)
 def _few_samples_at_a_time(monkeypatch):
-    monkeypatch.setattr(pieces, "_CHUNK_ELEMENTS", 2 * 6 * V)
+    monkeypatch.setattr("fastdp.clipping.logits.CHUNK_ELEMENTS", 2 * 6 * V)
 
 
 def body(m, ids):

@@ -75,7 +75,8 @@ def test_the_fastest_wins_and_is_remembered(native, triton, winner):
 def test_slow_kernels_are_timed_for_one_round():
     bench = Bench(triton=10.0)
     assert bench(*rows()) == "torch"
-    assert bench.now < 50
+    # One call to check it, one to compile it for the real sizes, and a round of three.
+    assert bench.now // 10 == 5
 
 
 def test_poisson_batches_and_lengths_settle():

@@ -36,6 +36,8 @@ def test_batch_size_and_length_do_not_recompile():
             KERNELS["linear_ghost_norms"].run(a, a)
             KERNELS["linear_sample_grads"].run(a, a)
             KERNELS["linear_clipped_sum"].run(a, a, c, None)
+            KERNELS["clip_factors"].run(meta(T, B, dtype=torch.float), 1.0)
+            KERNELS["tied_kept_terms"].run(ids, a, meta(B, 100, 1536))
             KERNELS["row_norm_backward"].run(a, a, meta(1536), 1e-5, True)
             KERNELS["embedding_norms"].run(ids, a, -1)
             KERNELS["embedding_clipped_sum"].run(ids, a, 100, -1, c, None)
@@ -45,17 +47,21 @@ def test_batch_size_and_length_do_not_recompile():
     binaries = collections.defaultdict(set)
     for launch in launches:
         _, *key = binder(launch.name)(*launch.args, **launch.options)
-        binaries[launch.name].add(repr(key))
+        binaries[launch.name, repr(launch.options)].add(repr(key))
     assert {name: keys for name, keys in binaries.items() if len(keys) > 1} == {}
+    # The length only picks one of two sizes of tile.
+    assert max(collections.Counter(name for name, _ in binaries).values()) == 2
 
 
-def test_many_tensors_share_a_launch():
-    grads = [meta(8, size) for size in range(1, 40)]
+@pytest.mark.parametrize(("dtype", "expected"), [(torch.float32, 3), (torch.bfloat16, 5)])
+def test_many_tensors_share_a_launch(dtype, expected):
+    """In 16 bits, those with aligned rows get one of their own."""
+    grads = [meta(8, size, dtype=dtype) for size in range(1, 40)]
     with recording() as launches:
         KERNELS["kept_norms"].run(grads)
         KERNELS["kept_clipped_sums"].run(grads, meta(8, dtype=torch.float), None)
         KERNELS["add_noise"].run([grad[0] for grad in grads], 1.0, 1.0, [0] * 8, 0, 0)
-    assert len(launches) == 3
+    assert len(launches) == expected
 
 
 @pytest.mark.parametrize(

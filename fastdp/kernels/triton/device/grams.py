@@ -45,11 +45,16 @@ def _steps(width, DEPTH: tl.constexpr):
 
 
 @triton.jit
+def _ends_a_run(step, DEPTH: tl.constexpr):
+    return tl.cast(step + 1, tl.int32) % (GRAM_RUN // DEPTH) == 0
+
+
+@triton.jit
 def _step(
     run, source, sample, i, j, step, width, bias,
     DEPTH: tl.constexpr, TMA: tl.constexpr, DIAGONAL: tl.constexpr,
 ):  # fmt: skip
-    """`run` plus tile (i, j) of the Gram of DEPTH columns. On the diagonal, one load serves both."""
+    """`run` plus tile (i, j) of the Gram of DEPTH columns. On the diagonal, it loads once."""
     TILE: tl.constexpr = run.shape[0]
     column = tl.cast(step * DEPTH, tl.int32)
     x = load_rows(source, sample, i * TILE, column, TILE, DEPTH, TMA, False)
@@ -106,7 +111,7 @@ def _terms(
     a_gram, run = zeros, zeros
     for step in range(_steps(d, DEPTH)):
         run = _step(run, a, sample, i, j, step, d, None, DEPTH, TMA, DIAGONAL)
-        if (step + 1) % (GRAM_RUN // DEPTH) == 0:
+        if _ends_a_run(step, DEPTH):
             a_gram, run = a_gram + run, zeros
     a_gram += run
     if not TMA:  # noqa: SIM102
@@ -116,7 +121,7 @@ def _terms(
     sums, run = (tl.zeros((TILE,), tl.float32), tl.zeros((TILE,), tl.float32)), zeros
     for step in range(_steps(p, DEPTH)):
         run = _step(run, g, sample, i, j, step, p, bias, DEPTH, TMA, DIAGONAL)
-        if (step + 1) % (GRAM_RUN // DEPTH) == 0:
+        if _ends_a_run(step, DEPTH):
             sums, run = _with_run(sums, run, a_gram, DIAGONAL), zeros
     sums = _with_run(sums, run, a_gram, DIAGONAL)
     if not TMA:  # noqa: SIM102
