@@ -1,6 +1,7 @@
 import importlib
 import json
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -32,10 +33,10 @@ def test_every_model_meets_the_target(counts, tmp_path, capsys):
 
 
 def test_a_model_over_the_target_fails(counts, monkeypatch, capsys):
-    half_empty = counts.Shaped(lambda: nn.Linear(8, 8), (4, 20, 8))
-    monkeypatch.setitem(counts.MODELS, "narrow", half_empty)
+    tiny = counts.Shaped(lambda: nn.Linear(8, 8), (4, 20, 8))
+    monkeypatch.setitem(counts.MODELS, "narrow", tiny)
     assert counts.main(["--models", "narrow"]) == 1
-    assert "times the flops, over 1.17" in capsys.readouterr().out
+    assert "narrow takes 2.000 times the launches, over 1.3" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
@@ -85,7 +86,8 @@ def test_a_list_op_counts_the_launches_that_torch_makes(counts):
         assert (tally.launches, tally.bytes) == (launches, 2 * sum(t.nbytes for t in tensors))
 
 
-def test_a_fused_loss_cuts_a_gpt2_head_into_a_few_large_pieces(counts):
+def test_a_fused_loss_cuts_a_gpt2_head_into_a_few_large_pieces(counts, monkeypatch):
+    monkeypatch.setattr(torch, "autocast", mock.MagicMock())  # It refuses meta tensors.
     hidden = torch.empty(64, 1024, 768, dtype=torch.bfloat16, device="meta")
     labels = torch.empty(64, 1024, dtype=torch.int64, device="meta")
     head = Head(hidden, hidden.new_empty(50_257, 768), None, labels, labels.bool(), 0.0)

@@ -3,6 +3,7 @@ import torch
 from torch import nn
 
 import fastdp
+from fastdp.clipping.routes import choose_on_tensor_cores
 from tests.truth import mlp, wavy_losses
 
 
@@ -22,6 +23,25 @@ def test_a_linear_layer_is_ghost_while_its_rows_are_smaller_than_its_gradient(ro
 def test_a_convolution_is_ghost_on_small_wide_maps(channels, size, route):
     layer = nn.Conv2d(channels, channels, 3, padding=1)
     assert planned(layer, torch.randn(2, channels, size, size))[0].route == route
+
+
+@pytest.mark.parametrize(
+    ("sizes", "route"),
+    [
+        ((128, 768, 3072), "ghost"),
+        ((128, 768, 50_257), "ghost"),
+        ((197, 768, 768), "ghost"),
+        ((1024, 768, 3072), "keep"),
+        ((1024, 768, 50_257), "keep"),
+        ((1024, 1280, 5120), "ghost"),
+        ((2048, 2048, 128_256), "keep"),
+        ((128, 2048, 16), "keep"),
+    ],
+    ids=str,
+)
+def test_tensor_cores_keep_long_sequences_and_narrow_layers(sizes, route):
+    assert choose_on_tensor_cores(*sizes) == route
+    assert choose_on_tensor_cores(*sizes, can_keep=False) != "keep"
 
 
 def test_the_plan_prints_names_as_text_and_follows_overrides():

@@ -79,6 +79,60 @@ def test_slow_kernels_are_timed_for_one_round():
     assert bench.now // 10 == 5
 
 
+def test_candidates_are_timed_at_the_real_widths_and_lengths(monkeypatch):
+    monkeypatch.setattr("fastdp.ops.tuner.ELEMENT_LIMITS", (4000,))
+    monkeypatch.setattr("fastdp.ops.tuner.TIMED_ELEMENT_LIMITS", (200_000,))
+    bench, layers = Bench("grouped_ghost_norms", triton=1e-3), [(70, 300, 90), (70, 90, 130)] * 2
+    a, g = zip(*(rows(16, *layer) for layer in layers), strict=True)
+    bench(list(a), list(g), [False] * 4)
+    checked, *timed, _ = ([x.shape for x in tensors_in(args)] for args in bench.seen)
+    assert max(map(max, checked)) < 70
+    assert len(timed) > 10 and all(shapes == [(4, *x.shape[1:]) for x in a + g] for shapes in timed)
+
+
+def test_a_variant_may_win_and_is_checked_like_any_kernel():
+    now, ran = [0.0], []
+
+    def costing(label, seconds, scale=1):
+        def run(a, g):
+            now[0] += seconds
+            ran.append(label)
+            return _norms(a, g) * scale
+
+        return Kernel(run)
+
+    variants = (("wide", costing("wide", 1e-4)), ("wrong", costing("wrong", 1e-6, 0.5)))
+    triton = costing("first", 1e-3)._replace(variants=variants)
+    candidates = [("triton", triton), ("torch", costing("torch", 1e-2))]
+    with pytest.warns(RuntimeWarning, match="dropped the triton wrong kernel"):
+        backend, _ = Tuner(lambda: now[0]).run(NORMS, CPU, candidates, rows())
+    assert (backend, ran[-1]) == ("triton", "wide")
+
+
+def test_a_gpu_is_timed_by_events_on_the_stream_that_does_the_work(monkeypatch):
+    log = []
+
+    class Event:
+        def __init__(self, enable_timing):
+            assert enable_timing
+
+        def record(self, stream):
+            log.append(stream)
+
+        def synchronize(self):
+            log.append("wait")
+
+        def elapsed_time(self, end):
+            return 250.0
+
+    monkeypatch.setattr(torch.cuda, "Event", Event)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: f"stream of {device}")
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda device: None)
+    kernel = Kernel(lambda: log.append("work"))
+    assert Tuner()._timed(torch.device("cuda:1"), kernel, ()) == 0.25
+    assert log == ["stream of cuda:1", *["work"] * 3, "stream of cuda:1", "wait"]
+
+
 def test_poisson_batches_and_lengths_settle():
     bench, tunings = Bench(triton=1e-3), 0
     for B, T in itertools.product((64, 63, 65, 49, 81, 128, 127), (16, 17, 32, 33, 5)):
@@ -209,6 +263,7 @@ def test_running_out_of_memory_shrinks_the_trial(monkeypatch):
 LARGE = [
     *calls.linear(torch.bfloat16, 8, 8192, 2048, 128_257, odd=True),
     *calls.linear(torch.bfloat16, 1 << 20, 1, 512, 512),
+    *calls.grouped(torch.bfloat16, 512, [(128, 1280, 5120), (128, 1280, 50_257)] * 36, add=True),
     *calls.conv(torch.bfloat16, (128, 64, 1024, 1024), 64, 7, stride=2, channels_last=True),
     *calls.embedding(torch.bfloat16, 8, 8192, 2048, 128_257, padding_idx=100_000),
     *calls.row_norm(torch.bfloat16, 64, 8192, 4096),
@@ -287,8 +342,12 @@ class EveryKind(nn.Module):
 
 
 @pytest.mark.parametrize("route", ["ghost", "keep"])
-@pytest.mark.parametrize("backend", ["native", "triton"])
-def test_real_kernels_pass_their_trials_in_a_step(backend, route, device, monkeypatch, request):
+@pytest.mark.parametrize(
+    ("backend", "half"), [("native", False), ("triton", False), ("triton", True)]
+)
+def test_real_kernels_pass_their_trials_in_a_step(
+    backend, half, route, device, monkeypatch, request
+):
     if reason := backends.package(backend).why_missing(device):
         pytest.skip(reason)
     model, ids = EveryKind().to(device), torch.randint(11, (3, 4), device=device)
@@ -297,7 +356,9 @@ def test_real_kernels_pass_their_trials_in_a_step(backend, route, device, monkey
         monkeypatch.setenv("FASTDP_BACKEND", pinned)
         own = copy.deepcopy(model)
         clipper = fastdp.Clipper(own, 0.1, routes=route)
-        clipper.backward(own(ids).square().mean((1, 2)))
+        with torch.autocast(device, torch.bfloat16, enabled=half):
+            output = own(ids)
+        clipper.backward(output.float().square().mean((1, 2)))
         sgd = torch.optim.SGD(own.parameters())
         fastdp.DPOptimizer(sgd, clipper, 0.01, 3, seed=0).step()
         return [parameter.grad for parameter in own.parameters()]
@@ -309,8 +370,13 @@ def test_real_kernels_pass_their_trials_in_a_step(backend, route, device, monkey
     monkeypatch.setattr(backends, "TUNED_DEVICES", (device,))
     monkeypatch.setattr(backends, "last_used", {})
     monkeypatch.setitem(backends._PREFERENCE, device, (backend, "torch"))
+    monkeypatch.setattr("fastdp.ops.tensor_cores.serve", lambda tensor: tensor.itemsize == 2)
     backends.candidates.cache_clear()
     request.addfinalizer(backends.candidates.cache_clear)
     with calls.using("fp32"):
-        torch.testing.assert_close(step("torch"), step("auto"), rtol=1e-3, atol=1e-6)
+        torch.testing.assert_close(
+            step("torch"), step("auto"), rtol=1e-3, atol=2e-4 if half else 1e-6
+        )
+    if half:
+        assert backends.last_used["conv_rows" if route == "ghost" else "conv_kept_grads"] == backend
     assert backends.last_used["kept_clipped_sums"] == backends.last_used["add_noise"] == backend

@@ -47,15 +47,16 @@ def test_batch_size_and_length_do_not_recompile():
     binaries = collections.defaultdict(set)
     for launch in launches:
         _, *key = binder(launch.name)(*launch.args, **launch.options)
-        binaries[launch.name, repr(launch.options)].add(repr(key))
+        dtypes = tuple(arg.dtype for arg in launch.args if torch.is_tensor(arg))
+        binaries[(launch.name, dtypes), repr(launch.options)].add(repr(key))
     assert {name: keys for name, keys in binaries.items() if len(keys) > 1} == {}
     # The length only picks one of two sizes of tile.
     assert max(collections.Counter(name for name, _ in binaries).values()) == 2
 
 
-@pytest.mark.parametrize(("dtype", "expected"), [(torch.float32, 3), (torch.bfloat16, 5)])
+@pytest.mark.parametrize(("dtype", "expected"), [(torch.float32, 3), (torch.bfloat16, 7)])
 def test_many_tensors_share_a_launch(dtype, expected):
-    """In 16 bits, those with aligned rows get one of their own."""
+    """In 16 bits, those with aligned rows get launches of their own."""
     grads = [meta(8, size, dtype=dtype) for size in range(1, 40)]
     with recording() as launches:
         KERNELS["kept_norms"].run(grads)
