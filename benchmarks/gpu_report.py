@@ -34,6 +34,7 @@ WEIGHTS = {
     "tests": 2,
     "kernels": 1,
     "sanitizer": 1,
+    "training": 12,
 }
 STAGES = tuple(WEIGHTS)
 TOTAL_SECONDS, LIMIT_SECONDS = 480, 450
@@ -46,6 +47,7 @@ TRANSFORMERS = (
     "gpt2_large_128",
 )
 OTHER_MODELS = ("resnet50", "resnet", "cnn", "mlp", "tiny")
+TRAINING = "tests/test_tensor_core_training.py"
 _FIND_GPU = "import torch; print('%d%d' % torch.cuda.get_device_capability())"
 
 
@@ -119,10 +121,12 @@ def plan(architecture: str | None) -> dict[str, Stage]:
             "tests": Stage([[*tests, "tests/ops/test_backends.py"]], _lacking("pytest")),
             "kernels": Stage([[*kernels, "--toy", "--repeats", "1"]]),
             "sanitizer": Stage([], "it needs a GPU"),
+            "training": Stage([], f"without a GPU, pytest runs {TRAINING} in the interpreter"),
         }
     # Most of the time of the checks and the tests goes to compiling, on one core each.
     cores = os.cpu_count() or 1
     workers = [] if _lacking("xdist") else ["-n", str(min(cores, 12))]
+    threads = {"OMP_NUM_THREADS": "2"}
     return {
         "build": Stage(
             [_python("setup.py", "build_ext", "--inplace")],
@@ -135,9 +139,10 @@ def plan(architecture: str | None) -> dict[str, Stage]:
         ),
         "steps": _timings(OTHER_MODELS, *device, "--repeats", "10"),
         "info": info,
-        "tests": Stage([[*tests, *workers]], _lacking("pytest"), {"OMP_NUM_THREADS": "2"}),
+        "tests": Stage([[*tests, *workers, "--ignore", TRAINING]], _lacking("pytest"), threads),
         "kernels": Stage([kernels]),
         "sanitizer": _sanitizer(),
+        "training": Stage([[*tests, *workers, TRAINING]], _lacking("pytest"), threads),
     }
 
 

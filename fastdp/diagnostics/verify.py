@@ -16,6 +16,7 @@ from fastdp.diagnostics.replica import RandomState, Replica
 from fastdp.diagnostics.verdict import ParameterResult, Verdict
 from fastdp.errors import FastDPError
 from fastdp.nn.convert import check_model
+from fastdp.ops import tensor_cores
 from fastdp.ops.checks import positive
 
 # By the least precise dtype that the forward pass uses: Llama's norms stay in float32.
@@ -23,6 +24,10 @@ _TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2}
 _COARSEST_TOLERANCE = 6e-2
 # The share of the whole gradient's norm that allows for a parameter whose own is only rounding.
 _FLOOR = 0.02
+_KEPT_IN_BF16 = (
+    "If you train in 16 bits on this device, the keep route stores each sample's gradient in bf16. "
+    "That is as exact as autocast's own gradients, about 2e-3, and the bound still holds."
+)
 
 
 def verify(
@@ -118,6 +123,8 @@ class _Verification:
             raise ValueError(f"verify needs at least two samples, not {shape[0]}")
         if not self.replica.parameters:
             raise ValueError("The model has no trainable parameter")
+        if tensor_cores.serve(self.losses.new_empty(0, dtype=torch.bfloat16)):
+            self.notes.append(_KEPT_IN_BF16)
         self.batch = Batch(data, shape[0], axes)
         self.tolerance = tolerance or _TOLERANCES.get(dtype, _COARSEST_TOLERANCE)
 

@@ -72,7 +72,7 @@ def test_it_carries_on_and_resumes(gpu_report, tmp_path, monkeypatch):
     again = [
         name for name, one in stages_in(tmp_path / "emptied").items() if "second" in one["log"]
     ]
-    assert again == ["build", "kernels"] and len(stages_in(tmp_path / "reports")) == 8
+    assert again == ["build", "kernels"] and len(stages_in(tmp_path / "reports")) == 9
 
 
 def test_a_stage_is_stopped_at_its_limit(gpu_report, tmp_path):
@@ -100,7 +100,9 @@ def test_the_gpu_plan_leaves_out_what_is_not_installed(gpu_report, monkeypatch):
         "transformers",
         "tests",
         "sanitizer",
+        "training",
     ]
+    assert (BENCHMARKS.parent / plan["training"].commands[0][-1]).is_file()
     assert plan["build"].environment == {"FASTDP_CUDA_ARCHS": "90"}
     assert plan["steps"].workloads == ("cnn", "mlp", "tiny")
 

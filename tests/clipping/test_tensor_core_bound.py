@@ -63,13 +63,15 @@ def test_the_model_of_truncation():
 @pytest.mark.parametrize("seed", range(2))
 def test_nearly_cancelling_rows(cores, seed, dtype, route, device):
     rng = random.Random(seed)
-    for gap in (1e-1, 1e-2, 0):
+    for gap in (1e-1, 1e-2, 0, 0):
         pairs, d, p = rng.choice([1, 12]), rng.choice([3, 300]), rng.choice([2, 40])
         draw = rng.choice([torch.randn, lambda *shape: torch.ones(shape) * rng.uniform(1, 2)])
         a, g = draw(1, pairs, d), draw(1, pairs, p)
         a, g = torch.cat([a, a * (1 + gap * torch.randn(d))], 1), torch.cat([g, -g], 1)
+        # Sixteen bits hold no smaller gap, but in an entry that is small itself.
+        a[:, :pairs, 0], a[:, pairs:, 0] = 1e-4, -1e-4
         a, g = (8 * x.to(device, dtype).float() for x in (a, g))
-        bound = max((g.double().mT @ a.double()).norm().item() / 30, 1e-4)
+        bound = (g.double().mT @ a.double()).norm().item() / 30
         for layer, x, grad in layers_for(a, g):
             assert clipped_sum(layer, x, grad, bound, dtype, routes=route).norm() <= LIMIT
 
@@ -130,17 +132,17 @@ def test_a_sample_that_makes_the_others_terms_vanish(cores, device, monkeypatch)
 
 
 @every_route
-@pytest.mark.parametrize("gap", [2.0**-4, 2.0**-7, 0])
+@pytest.mark.parametrize("gap", [1e-1, 1e-3, 1e-4])
 def test_an_embedding_that_cancels_its_tied_output_layer(cores, gap, route, device):
-    for d, rows in ((8, 1), (300, 3)):
-        row = (100 + 100 * torch.rand(1, 1, d, device=device)).bfloat16().float()
+    for d, rows in ((8, 1), (300, 2), (3000, 1), (3000, 1)):
+        row = (1 + torch.rand(1, 1, d, device=device)).bfloat16().float()
+        hidden = row.clone()
+        row[..., 0], hidden[..., 0] = gap * d**0.5, 0
 
-        def forward(m, ids, row=row):
-            hidden = (row * (1 + gap)).expand(*ids.shape, -1)
-            return (m.table(ids) * row).sum(2) - m.head(hidden)[..., 0]
+        def forward(m, ids, row=row, hidden=hidden):
+            return (m.table(ids) * row).sum(2) - m.head(hidden.expand(*ids.shape, -1))[..., 0]
 
         model = Lambda(forward, table=nn.Embedding(3, d), head=nn.Linear(d, 3, bias=False))
         model.head.weight = model.table.weight
         ids = torch.zeros(1, rows, dtype=torch.int64, device=device)
-        bound = max(gap, 1e-6) * row.norm().item() / 30
-        assert clipped_sum(model, ids, ids + 1.0, bound, routes=route).norm() <= LIMIT
+        assert clipped_sum(model, ids, ids + 1.0, gap / 30, routes=route).norm() <= LIMIT

@@ -255,3 +255,11 @@ def test_extra_parameters(key):
     extras = {key: mask} if key else iter([mask])
     verdict = fastdp.verify(model, losses_fn, torch.randn(4, 3), extra_parameters=extras)
     assert verdict and [p.status for p in verdict.parameters] == ["ok"] and mask.grad is None
+
+
+def test_it_says_how_exact_gradients_are_that_tensor_cores_keep(monkeypatch):
+    monkeypatch.setattr("fastdp.kernels.tensor_cores.takes", lambda tensor: tensor.itemsize == 2)
+    verdict = fastdp.verify(nn.Linear(3, 2), wavy_losses, torch.randn(4, 3))
+    assert verdict and "keep route stores each sample's gradient in bf16" in str(verdict).replace(
+        "\n", " "
+    )
