@@ -81,7 +81,7 @@ def train_beside_the_loop(model, data, losses_fn, device, lr, B, private_losses_
             torch.testing.assert_close(clipper.norms.double().cpu(), norms, rtol=0.02, atol=0)
             assert (flat_grad(model) - flat_grad(truth)).norm() < 0.02 * flat_grad(truth).norm()
     drift = (weights(model) - weights(truth)).norm() / (weights(truth) - start).norm()
-    assert drift < (0.02 if device == "cpu" else 0.1)
+    assert drift < 0.02
     with torch.no_grad():
         assert losses_fn(model, *(x.to(device) for x in seen)).mean() < before
     return clipper
@@ -101,7 +101,7 @@ def test_a_cnn_on_digits(device, launched):
         return F.cross_entropy(logits.to(images.dtype), labels, reduction="none")
 
     data = images, torch.tensor(digits.target)
-    clipper = train_beside_the_loop(model, data, losses, device, 0.1, 4 if device == "cpu" else 32)
+    clipper = train_beside_the_loop(model, data, losses, device, 0.3, 4 if device == "cpu" else 32)
     convolutions = [routes_of(clipper)[f"{layer}.weight"] for layer in (0, 3, 5, 7)]
     assert convolutions == ["keep", "keep", "keep", "ghost"]
     own = {"patches.copy_rows", "patches.kept_tiles", "normalization.whole_groups"}

@@ -260,6 +260,4 @@ def test_extra_parameters(key):
 def test_it_says_how_exact_gradients_are_that_tensor_cores_keep(monkeypatch):
     monkeypatch.setattr("fastdp.kernels.tensor_cores.takes", lambda tensor: tensor.itemsize == 2)
     verdict = fastdp.verify(nn.Linear(3, 2), wavy_losses, torch.randn(4, 3))
-    assert verdict and "keep route stores each sample's gradient in bf16" in str(verdict).replace(
-        "\n", " "
-    )
+    assert verdict and "keep route stores each sample's gradient in bf16" in verdict.notes[0]
