@@ -29,7 +29,8 @@ def _power(values):
 
 def _cut(values, step):
     """Towards zero, to multiples of `step`."""
-    return numpy.where(numpy.isfinite(values), values - numpy.fmod(values, step + 1e-300), values)
+    step = numpy.maximum(step, 2.0**-200)
+    return numpy.trunc(values / step) * step
 
 
 def multiply_add(left, right, total, chip):

@@ -3,13 +3,16 @@
 import torch
 from torch import Tensor
 
-from fastdp.kernels import numerics
+from fastdp.kernels import numerics, tensor_cores
 from fastdp.kernels.reference.factors import selected
 from fastdp.kernels.reference.precision import widen
 
 
 def row_squares(rows: Tensor) -> Tensor:
     """Sums of squares over the last axis."""
+    if tensor_cores.takes(rows) and not rows.is_cpu:
+        # It widens as it reads, where a widened copy could be most of the device's memory.
+        return torch.linalg.vector_norm(rows, dim=-1, dtype=torch.float32).square()
     # Not `vector_norm`: on a CPU it adds in sequence, and loses 1e-4 over a million elements.
     return widen(rows).square().sum(-1)
 
@@ -19,14 +22,21 @@ def kept_norms(grads: list[Tensor]) -> Tensor:
     return torch.stack([row_squares(grad.reshape(len(grad), -1)) for grad in grads])
 
 
+def _weighted_sum(grad: Tensor, factors: Tensor) -> Tensor:
+    on_cores = grad.dtype == torch.bfloat16 and tensor_cores.takes(grad)
+    rows = selected(grad, factors, widened=not on_cores).reshape(len(grad), -1)
+    if not on_cores:
+        return factors @ rows
+    # Three bf16 parts hold a factor exactly, and one product reads the gradients for all three.
+    parts = torch.stack(tensor_cores.bf16_parts(factors))
+    return tensor_cores.product(parts, rows).sum(0)
+
+
 def kept_clipped_sums(
     grads: list[Tensor], factors: Tensor, outs: list[Tensor] | None
 ) -> list[Tensor]:
     """Σ cᵢgᵢ for each tensor, added to `outs` (any strides) or else as new contiguous tensors."""
-    sums = [
-        (factors @ selected(grad, factors).reshape(len(grad), -1)).reshape(grad.shape[1:])
-        for grad in grads
-    ]
+    sums = [_weighted_sum(grad, factors).reshape(grad.shape[1:]) for grad in grads]
     if outs is None:
         return sums
     return [out.add_(total) for out, total in zip(outs, sums, strict=True)]
