@@ -7,6 +7,8 @@ import random
 import pytest
 import torch
 
+from tests.cuda import simulation
+
 # Triton reads this when a kernel is defined, so it is set before any is imported.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
@@ -16,6 +18,7 @@ if not torch.cuda.is_available():
 
 # Files whose tests build something or start processes.
 LONG_TESTS = (
+    "tests/cuda/",
     "tests/test_install.py",
     "tests/test_build.py",
     "tests/kernels/native/test_sanitized.py",
@@ -39,6 +42,8 @@ def _seeded_and_in_full_precision():
 def pytest_addoption(parser):
     purpose = "run at most N cases of each parametrised test, but every case that runs Triton"
     parser.addoption("--cases-each", type=int, metavar="N", help=purpose)
+    purpose = 'make "cuda" a simulated device, which the `device` fixture then gives'
+    parser.addoption("--simulate-cuda", action="store_true", help=purpose)
 
 
 def pytest_collection_modifyitems(config, items):
@@ -84,6 +89,10 @@ def _speed_up_the_interpreter():
     interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
 
 
-def pytest_configure():
+def pytest_configure(config):
     if not torch.cuda.is_available() and importlib.util.find_spec("triton"):
         _speed_up_the_interpreter()
+    if config.getoption("--simulate-cuda"):
+        if reason := simulation.why_missing():
+            raise pytest.UsageError(f"--simulate-cuda: {reason}")
+        simulation.install()
