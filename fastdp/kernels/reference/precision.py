@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -10,15 +11,34 @@ from torch import Tensor
 
 from fastdp.kernels.numerics import wide
 
-_backends: Any = torch.backends
-_FP32_SETTINGS = {
-    "cpu": (_backends.mkldnn.matmul, _backends.mkldnn.conv),
-    "cuda": (_backends.cuda.matmul, _backends.cudnn.conv),
-}
+_LIBRARIES = {"cpu": "mkldnn", "cuda": "cuda"}
+_read, _write = torch._C._get_fp32_precision_getter, torch._C._set_fp32_precision_setter
+# The switches belong to the process, and autograd has a thread for each GPU.
+_switching = threading.RLock()
 
 
 def widen(tensor: Tensor) -> Tensor:
     return tensor.to(wide(tensor.dtype))
+
+
+def _is_lowered(library: str) -> bool:
+    lowered = ("tf32", "bf16")
+    return _read(library, "matmul") in lowered or _read(library, "conv") in lowered
+
+
+@contextlib.contextmanager
+def _exact_products(library: str) -> Iterator[None]:
+    """Turns torch's `fp32_precision` switches to "ieee", and then back to just what they were.
+
+    A switch that is not set reads as its parent, and writing that back would set it. So parents are
+    turned first: a switch that then reads otherwise has a value of its own.
+    """
+    with _switching, contextlib.ExitStack() as restore:
+        for switch in ("generic", "all"), (library, "all"), (library, "matmul"), (library, "conv"):
+            if _is_lowered(library) and (own := _read(*switch)) != "ieee":
+                restore.callback(_write, *switch, own)
+                _write(*switch, "ieee")
+        yield
 
 
 def in_full_precision(run: Callable[..., Any]) -> Callable[..., Any]:
@@ -27,20 +47,18 @@ def in_full_precision(run: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(run)
     def guarded(first: Tensor | list[Tensor], *rest: Any) -> Any:
         device_type = (first if isinstance(first, Tensor) else first[0]).device.type
-        lowered = [
-            setting
-            for setting in _FP32_SETTINGS.get(device_type, ())
-            if setting.fp32_precision in ("tf32", "bf16")
-        ]
+        library = _LIBRARIES.get(device_type)
+        # On a GPU the switches may look exact only because another thread has turned them.
+        switches = library is not None and (device_type != "cpu" or _is_lowered(library))
         casting = torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(
             device_type
         )
-        if not lowered and not casting:
+        if not switches and not casting:
             return run(first, *rest)
-        with torch.autocast(device_type, enabled=False), contextlib.ExitStack() as restore:
-            for setting in lowered:
-                restore.callback(setattr, setting, "fp32_precision", setting.fp32_precision)
-                setting.fp32_precision = "ieee"
+        with (
+            torch.autocast(device_type, enabled=False) if casting else contextlib.nullcontext(),
+            _exact_products(library) if library else contextlib.nullcontext(),
+        ):
             return run(first, *rest)
 
     return guarded
