@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from fastdp.errors import FastDPError
 from fastdp.kernels.numerics import wide
@@ -119,12 +120,22 @@ def task_losses(
     return _token_losses(model, logits, inputs, label_smoothing)
 
 
+class _WideCrossEntropy(TorchFunctionMode):
+    """CUDA's autocast takes its log-softmax in 16 bits, whose rounding could hide a small term."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.cross_entropy and torch.is_autocast_enabled(args[0].device.type):
+            args = (args[0].to(wide(args[0].dtype)), *args[1:])
+        return func(*args, **(kwargs or {}))
+
+
 @torch.no_grad()
 def check_against_model(model: nn.Module, single_records: Iterable[Mapping[str, Any]]) -> None:
     """Refuses a model whose own loss is another, such as one with an auxiliary term."""
     precision = max(torch.finfo(p.dtype).eps for p in model.parameters() if p.is_floating_point())
     for inputs in single_records:
-        outputs = model(**inputs)
+        with _WideCrossEntropy():
+            outputs = model(**inputs)
         # The stock loss of a span takes in any padding that the record has of its own.
         unmasked = {name: value for name, value in inputs.items() if name != "attention_mask"}
         found = task_losses(model, outputs, unmasked).sum().item()
