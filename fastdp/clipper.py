@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastdp.clipping import graph, outputs, schedules, site
+from fastdp.clipping import casts, graph, outputs, schedules, site
 from fastdp.clipping.bounds import KINDS, Bounds, ClipFunction
 from fastdp.clipping.cuts import find_cuts
 from fastdp.clipping.objective import Objective
@@ -273,6 +273,8 @@ class Clipper:
             # Perhaps the model has begun to do something that only interception can follow.
             attachment.wake()
             raise
+        finally:
+            casts.forget()
         if objective.samples > 1 and not self._extras:
             attachment.rest()
 

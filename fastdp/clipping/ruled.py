@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastdp.clipping.casts import cast
 from fastdp.clipping.layouts import Layout, Regular
 from fastdp.clipping.merging import Part, in_part
 from fastdp.clipping.records import BiasRecord, KeptRecord
@@ -70,12 +71,14 @@ class Site(torch.autograd.Function):
         bias: Tensor | None,
     ) -> Tensor:
         ctx.rule, ctx.parts = rule, parts
-        if parts[0] is not None:
-            weight = parts[0].of(weight)
-        if parts[1] is not None and bias is not None:
-            bias = parts[1].of(bias)
         if lowered is not None:
-            weight, bias = weight.to(lowered), None if bias is None else bias.to(lowered)
+            weight = cast(weight, parts[0], lowered)
+            bias = None if bias is None else cast(bias, parts[1], lowered)
+        else:
+            if parts[0] is not None:
+                weight = parts[0].of(weight)
+            if parts[1] is not None and bias is not None:
+                bias = parts[1].of(bias)
         ctx.save_for_backward(x, weight)
         ctx.set_materialize_grads(False)
         output = rule.forward(x, weight, bias)

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastdp.clipping import casts
 from fastdp.clipping.site import is_site_node
 from fastdp.nn.sites import Sites
 
@@ -67,6 +68,7 @@ def _run_cell(
     return state if len(state) > 1 else state[0]
 
 
+@casts.shared()
 def _run_direction(
     cell: Cell, sites: Sites, steps: Sequence[Tensor], initial: State, weights: Sequence[Any]
 ) -> tuple[list[Tensor], State]:

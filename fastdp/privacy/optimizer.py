@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 
 from fastdp import ops
 from fastdp.clipper import Clipper
+from fastdp.clipping import casts
 from fastdp.clipping.bounds import ADAPTIVE
 from fastdp.clipping.phases import NOISE, STEP
 from fastdp.clipping.ranks import Ranks, digest
@@ -229,6 +230,7 @@ class DPOptimizer(Optimizer):
                 self._inner.step()
             finally:
                 _stepping.discard(id(self._inner))
+                casts.forget()
         return loss
 
     def _optimized(self) -> set[int]:

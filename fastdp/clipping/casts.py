@@ -1,0 +1,85 @@
+"""Casts a weight once for an autocast region, as torch does, however many sites use it.
+
+A site casts and saves its weight itself, where autocast's own cache does not apply.
+"""
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastdp.clipping.merging import Part
+
+# The weight, which keeps its id from being reused, the version that was cast, and the copy.
+Copies = dict[Hashable, tuple[Tensor, int, Tensor]]
+
+
+class _State(threading.local):
+    def __init__(self) -> None:
+        self.marker: Callable[[], Any] = lambda: None
+        self.block: Copies | None = None
+
+
+_state = _State()
+
+
+def _new_marker() -> Tensor:
+    """A tensor that lives until the region ends, since autocast has cached a cast of it."""
+    with (
+        torch._C.DisableTorchFunction(),
+        torch._C._DisableTorchDispatch(),
+        torch.enable_grad(),
+        torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach),
+        torch.autocast("cpu", torch.bfloat16),
+    ):
+        marker = torch.empty(0, 0, dtype=torch.float32, device="cpu", requires_grad=True)
+        torch.mm(marker, marker)
+    vars(marker)["copies"] = {}
+    return marker
+
+
+def _region_copies() -> Copies | None:
+    """None where a copy must not outlive its call."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    # A checkpoint saves no copy, and must run the same ops when it runs again.
+    checkpointed = hooks is not None and hooks[0].__module__ == "torch.utils.checkpoint"
+    if checkpointed or not torch.is_autocast_cache_enabled():
+        return None
+    if (marker := _state.marker()) is None:
+        _state.marker = weakref.ref(marker := _new_marker())
+    return vars(marker)["copies"]
+
+
+def cast(weight: Tensor, part: Part | None, dtype: torch.dtype) -> Tensor:
+    """That part of the weight in `dtype`. Call it without grad, and leave the result unchanged."""
+    used = weight if part is None else part.of(weight)
+    if weight.dtype == dtype:
+        return used
+    copies = _region_copies() if weight.is_leaf and weight.requires_grad else None
+    copies = _state.block if copies is None else copies
+    if copies is None or weight.is_inference():
+        return used.to(dtype)
+    key = id(weight), part, dtype
+    if key not in copies or copies[key][1] != weight._version:
+        copies[key] = weight, weight._version, used.to(dtype)
+    return copies[key][2]
+
+
+@contextlib.contextmanager
+def shared() -> Iterator[None]:
+    """Casts each weight once in the block, which stands for one call of a fused function."""
+    earlier, _state.block = _state.block, {}
+    try:
+        yield
+    finally:
+        _state.block = earlier
+
+
+def forget() -> None:
+    """Drops the copies. A region may span an update, which need not advance any version."""
+    if (marker := _state.marker()) is not None:
+        vars(marker)["copies"].clear()
