@@ -19,6 +19,7 @@ from fastdp.clipping.reductions import ScalarObjective, find_reductions, refusal
 from fastdp.clipping.routes import ROUTES, STREAM, Plan, PlanEntry
 from fastdp.clipping.slots import Member, Slots
 from fastdp.clipping.sums import GradientSums
+from fastdp.clipping.transfers import queued_to
 from fastdp.errors import FastDPError
 from fastdp.kernels.numerics import wide
 from fastdp.nn.attachment import Attachment
@@ -54,7 +55,7 @@ def _routes_by_layer(model: nn.Module, routes: str | Mapping[str, str] | None) -
     return dict(routes or {})
 
 
-def _kept_by_all(masks: list[Tensor | None], samples: int) -> Tensor | None:
+def _kept_by_all(masks: list[Tensor | None], samples: int, root: Tensor) -> Tensor | None:
     kept = None
     for keep in masks:
         if keep is None:
@@ -63,7 +64,8 @@ def _kept_by_all(masks: list[Tensor | None], samples: int) -> Tensor | None:
             raise TypeError("keep must be a bool tensor [B]")
         if keep.shape != (samples,):
             raise ValueError(f"keep has shape {list(keep.shape)}, but there are {samples} samples")
-        kept = keep if kept is None else kept & keep.to(kept.device)
+        keep = queued_to(keep, root.device)
+        kept = keep if kept is None else kept & keep
     return kept
 
 
@@ -279,7 +281,7 @@ class Clipper:
             attachment.rest()
 
     def _run_passes(self, objective: Objective, keep: Tensor | None) -> None:
-        keep = _kept_by_all([keep, self._keep], objective.samples)
+        keep = _kept_by_all([keep, self._keep], objective.samples, objective.root)
         self._sums.check()
         objective.check_leaves()
         if not self._prover.covers(objective):

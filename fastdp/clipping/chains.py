@@ -21,6 +21,8 @@ from fastdp.clipping.site import LEAF, Edge, is_site_node
 from fastdp.kernels.numerics import wide
 
 _COPIES = {"ToCopy", "Clone", "Alias"}
+# Dropout is a product on the CPU, and a node of its own on a GPU.
+_ELEMENTWISE = _COPIES | {"NativeDropout"}
 # Beside the element-wise nodes, these are trusted under vmap.
 _SIMPLE = {
     "View",
@@ -51,7 +53,7 @@ def _native_name(node: Any) -> str:
 def _is_elementwise(node: Any) -> bool:
     name = _native_name(node)
     # `max` and `min` are element-wise with two operands, and reductions with one.
-    return name in _COPIES or (is_pointwise(name.lower()) and name not in ("Max", "Min"))
+    return name in _ELEMENTWISE or (is_pointwise(name.lower()) and name not in ("Max", "Min"))
 
 
 def _metadata(edge: Edge) -> Any:

@@ -59,7 +59,10 @@ def _indices_in_order(node: Any) -> tuple[bool, ...]:
     vectors = [
         t for t in node.saved_tensors if t.dim() == 1 and t.dtype in (torch.int32, torch.int64)
     ]
-    return tuple(bool((v == torch.arange(len(v), device=v.device)).all()) for v in vectors)
+    found = [(v == torch.arange(len(v), device=v.device)).all() for v in vectors]
+    if len(found) > 1 and not found[0].is_cpu and len({one.device for one in found}) == 1:
+        return tuple(torch.stack(found).tolist())  # One wait for the device.
+    return tuple(map(bool, found))
 
 
 def survey(root: Tensor) -> Survey:

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fastdp.clipping.transfers import queued_to
+
 
 class Regular(NamedTuple):
     """The axis is `[outer, B, inner]`, folded. Batch-first is axis 0 with nothing folded in."""
@@ -44,7 +46,7 @@ class Ragged:
         owned = masks(self)
         longest = max(int(owned.sum(1).max()), 1)
         valid, index = owned.sort(dim=1, descending=True, stable=True)
-        valid, index = valid[:, :longest].to(rows.device), index[:, :longest].to(rows.device)
+        valid, index = (queued_to(one[:, :longest], rows.device) for one in (valid, index))
         return torch.where(valid.view(*valid.shape, *[1] * (rows.dim() - 1)), rows[index], 0)
 
 
@@ -62,7 +64,7 @@ def rows_of(grads: Tensor, axis: int, owned: Tensor) -> Tensor:
     """`[len(owned), *grads.shape]`: for each mask, `grads` with all other rows set to zero."""
     shape = [len(owned)] + [1] * grads.dim()
     shape[axis + 1] = owned.shape[1]
-    return torch.where(owned.to(grads.device).view(shape), grads, 0)
+    return torch.where(queued_to(owned, grads.device).view(shape), grads, 0)
 
 
 class Pattern(NamedTuple):

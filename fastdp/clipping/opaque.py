@@ -10,6 +10,7 @@ from fastdp.clipping import layouts, site
 from fastdp.clipping.layouts import Layout
 from fastdp.clipping.pieces import stacked, vjp
 from fastdp.clipping.records import SlowRecord
+from fastdp.clipping.transfers import queued_to
 from fastdp.errors import FastDPError
 
 
@@ -39,9 +40,10 @@ def _sample_grads(call: Call, name: str, grads: Tensor, layout: Layout) -> list[
             f"In {name}, which takes the slow rule, a value that is not finite would spoil the "
             "gradients of all samples. Keep its inputs in a range where it has a finite gradient."
         )
+    owned = queued_to(owned, grads.device)
     each = (layouts.rows_of(grads, layout.axis, rows[None])[0] for rows in owned)
     found = stacked([vjp([result], call.weights, [one]) for one in each])
-    for weight_grads in found:
+    for weight_grads in found if spoilt.any() else ():
         if weight_grads is not None:
             weight_grads[spoilt] = torch.nan
     return found
