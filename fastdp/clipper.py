@@ -277,6 +277,8 @@ class Clipper:
             raise
         finally:
             casts.forget()
+            if objective.streams is not None:
+                objective.streams.give_back()
         if objective.samples > 1 and not self._extras:
             attachment.rest()
 

@@ -18,6 +18,7 @@ from fastdp.clipping.pieces import chunks, looped_vjp, vectorised_vjp, vjp
 from fastdp.clipping.records import KeptRecord, LinearRecord, Record, SlowRecord
 from fastdp.clipping.routes import GHOST, SLOW
 from fastdp.clipping.site import LEAF, Edge, is_site_node
+from fastdp.clipping.streams import CallerStreams
 from fastdp.kernels.numerics import wide
 
 _COPIES = {"ToCopy", "Clone", "Alias"}
@@ -125,8 +126,10 @@ def _is_slow(records: list[Record]) -> bool:
 class Chains:
     """The records of one pass that are on their way to parameters."""
 
-    def __init__(self, samples: int, take: Callable[[Tensor, Record], None]) -> None:
-        self._samples, self._take = samples, take
+    def __init__(
+        self, samples: int, take: Callable[[Tensor, Record], None], streams: CallerStreams | None
+    ) -> None:
+        self._samples, self._take, self._streams = samples, take, streams
         self._waiting: dict[Any, dict[int, list[Record]]] = {}
         self._hooks: list[Any] = []
         # For each pull that is running, the nodes and the parameters' ids that it may visit.
@@ -152,7 +155,7 @@ class Chains:
             self._take(node.variable, record)
             return
         if node not in self._waiting and not is_site_node(node):
-            self._hooks.append(node.register_prehook(lambda _: self._pull(node)))
+            self._hooks.append(node.register_prehook(lambda _: self._reach(node)))
         self._waiting.setdefault(node, {}).setdefault(output, []).append(record)
 
     def pulled(self, site: Any) -> Tensor | None:
@@ -166,6 +169,12 @@ class Chains:
 
     def is_slowed(self, parameter: Tensor) -> bool:
         return id(parameter) in self._slowed
+
+    def _reach(self, head: Any) -> None:
+        if self._streams is None:
+            self._pull(head)
+        else:
+            self._streams.run(self._pull, head)
 
     def _pull(self, head: Any) -> None:
         if head not in self._waiting or self.is_pulling(head):

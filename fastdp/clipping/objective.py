@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fastdp.clipping import graph, site
 from fastdp.clipping.slots import Slot, Slots
+from fastdp.clipping.streams import CallerStreams, OnCallerStreams
 from fastdp.errors import FastDPError
 
 
@@ -38,6 +39,7 @@ class Objective:
         self.reached = {id(leaf): slot for leaf in self.survey.leaves if (slot := slots.get(leaf))}
         # What the last pass gave to tensors that are not parameters.
         self.input_grads: list[tuple[Tensor, Tensor]] = []
+        self.streams = CallerStreams.of(tensor.device for tensor in (root, *self.survey.leaves))
 
     def slot(self, parameter: Tensor) -> Slot:
         slot = self.reached.get(id(parameter))
@@ -93,6 +95,8 @@ class Objective:
         if only is not None:
             seeds = seeds * only.to(seeds.device).view_as(seeds)
         inputs = tuple(self.survey.leaves if leaves is None else leaves)
+        if self.streams is not None:
+            receiver = OnCallerStreams(receiver, self.streams)
         site.receivers[self._channel] = receiver
         try:
             # What torch.autograd.grad ends in. Its checks would be 7% of a small model's step.

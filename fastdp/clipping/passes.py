@@ -59,7 +59,7 @@ class Pass(ABC):
 
     def __init__(self, proven: Proven) -> None:
         self.proven, self.objective = proven, proven.objective
-        self._chains = Chains(self.objective.samples, self._wait)
+        self._chains = Chains(self.objective.samples, self._wait, self.objective.streams)
         self._waiting = _Shelf()
 
     @abstractmethod

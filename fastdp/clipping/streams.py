@@ -1,0 +1,93 @@
+"""Keeps a backward call's work on the CUDA streams of its caller.
+
+Autograd runs each node, with its hooks, on the stream that was current when the node was made. A
+parameter's node may date from long before, as from wrapping the model in DDP on a side stream. And
+autograd orders two streams only where a gradient passes between them, which a record does not.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from fastdp.clipping.records import Record
+from fastdp.clipping.site import Edge, Receiver, SiteNode, Visit
+
+Result = TypeVar("Result")
+
+
+class CallerStreams:
+    """The stream that is current on each of some GPUs when it is made."""
+
+    def __init__(self, devices: Iterable[int]) -> None:
+        streams = {index: torch.cuda.current_stream(index) for index in devices}
+        self._own = {index: (stream, stream.cuda_stream) for index, stream in streams.items()}
+        # The other streams that have handed tensors over.
+        self._lenders: set[torch.cuda.Stream] = set()
+
+    @classmethod
+    def of(cls, devices: Iterable[torch.device]) -> "CallerStreams | None":
+        """None if there is no GPU among `devices`."""
+        if not torch.cuda.is_initialized():
+            return None
+        indices = {device.index for device in devices if device.type == "cuda"}
+        return cls(indices) if indices else None
+
+    def run(self, function: Callable[..., Result], *args: Any, lends: bool = True) -> Result:
+        """Calls `function` on these streams. If `lends`, it may use the current ones' tensors."""
+        # `torch.cuda.current_stream` builds an object, which takes as long as a launch.
+        others = [
+            torch.cuda.current_stream(index)
+            for index, (_, handle) in self._own.items()
+            if torch._C._cuda_getCurrentRawStream(index) != handle
+        ]
+        if not (others or self._lenders):
+            return function(*args)
+        if lends:
+            self._lenders.update(others)
+            for other in others:
+                self._beside(other).wait_stream(other)
+        _make_current([self._beside(other) for other in others])
+        try:
+            return function(*args)
+        finally:
+            _make_current(others)
+            self.give_back()
+
+    def give_back(self) -> None:
+        """Makes the lenders wait, since they may reuse a tensor's memory as soon as it is freed."""
+        for lender in list(self._lenders):
+            lender.wait_stream(self._beside(lender))
+
+    def _beside(self, other: torch.cuda.Stream) -> torch.cuda.Stream:
+        return self._own[other.device_index][0]
+
+
+def _make_current(streams: list[torch.cuda.Stream]) -> None:
+    # Setting a stream also sets the device.
+    with torch.cuda.device(torch.cuda.current_device()):
+        for stream in streams:
+            torch.cuda.set_stream(stream)
+
+
+class OnCallerStreams:
+    """A pass, which is called on `streams` wherever autograd calls this."""
+
+    def __init__(self, receiver: Receiver, streams: CallerStreams) -> None:
+        self._receiver, self._run, self.last = receiver, streams.run, receiver.last
+
+    def visit(self, site: SiteNode, grads: Tensor | None) -> Visit:
+        return self._run(self._receiver.visit, site, grads)
+
+    def passes_on(self, site: SiteNode) -> bool:
+        return self._receiver.passes_on(site)
+
+    def deliver(self, edge: Edge, record: Record) -> None:
+        self._run(self._receiver.deliver, edge, record)
+
+    def deliver_compiled(self, parameter: Tensor, record: Record, grads: Tensor) -> None:
+        self._run(self._receiver.deliver_compiled, parameter, record, grads)
+
+    def arrive(self, parameter_id: int, grad: Tensor | None) -> None:
+        self._run(self._receiver.arrive, parameter_id, grad, lends=False)
