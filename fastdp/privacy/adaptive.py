@@ -71,6 +71,8 @@ class UnclippedCount:
         self._clipper = clipper
         self._total: Tensor | None = None
         self._witness: tuple[weakref.ref[Tensor], int] | None = None
+        # On a device: whether the witness had an element that is not zero.
+        self._was_nonzero: Tensor | None = None
 
     def _some_sum(self) -> Tensor | None:
         grads = (slot.stored.grad for slot in self._clipper._slots)
@@ -85,6 +87,10 @@ class UnclippedCount:
             or witness[1] != grad._version
         ):
             self._total = None
+        elif self._total is not None and self._was_nonzero is not None:
+            # CUDA's foreach and fused optimizers clear gradients without advancing their versions.
+            cleared = self._was_nonzero & ~grad.any()
+            self._total = torch.where(cleared.to(self._total.device), 0, self._total)
 
     def add(self, norms: Tensor, keep: Tensor | None) -> None:
         votes = (norms <= self._clipper.max_grad_norm).float() - 0.5
@@ -92,6 +98,7 @@ class UnclippedCount:
         self._total = count if self._total is None else self._total + count
         grad = self._some_sum()
         self._witness = None if grad is None else (weakref.ref(grad), grad._version)
+        self._was_nonzero = None if grad is None or grad.is_cpu else grad.any()
 
     def take(self, device: torch.device) -> Tensor:
         """The count as `[1]`, which starts anew."""

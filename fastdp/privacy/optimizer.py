@@ -348,6 +348,10 @@ class DPOptimizer(Optimizer):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._inner.zero_grad(set_to_none)
+        if not set_to_none:
+            # What is known of a sum lasts as long as its version, which CUDA's zeroing keeps.
+            grads = (slot.stored.grad for slot in self._clipper._slots)
+            torch.autograd.graph.increment_version([grad for grad in grads if grad is not None])
         if self._ledger is not None:
             self._ledger.sums_cleared()
 
