@@ -50,7 +50,7 @@ class Answer(NamedTuple):
         nonzero = finite.view(*grads.shape[:row_axes], -1).any(-1)
         rows = [nonzero.movedim(i, 0).reshape(grads.shape[i], -1).any(1) for i in range(row_axes)]
         excerpt = finite.view(-1)[:: _excerpt_step(grads.shape)]
-        excerpt = excerpt.to("cpu", torch.float64, copy=True)
+        excerpt = excerpt.cpu().to(torch.float64, copy=True)  # Some devices have no float64.
         return cls([row.cpu() for row in rows], excerpt, bool(grads.sum().isfinite()))
 
     @property

@@ -1,18 +1,15 @@
 """Changes some samples of a batch, and watches the others and the model."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fastdp.diagnostics.batches import Batch, Field
+from fastdp.diagnostics.magnitudes import norm
 from fastdp.diagnostics.replica import RandomState, Replica, same
-
-
-def norm(tensors: Iterable[Tensor]) -> float:
-    return sum(float(torch.linalg.vector_norm(x, dtype=torch.float64)) ** 2 for x in tensors) ** 0.5
 
 
 def differ(losses: Tensor, others: Tensor, tolerance: float, scale: Tensor) -> bool:
@@ -103,13 +100,14 @@ class CouplingSearch:
 
     def _variants(self, field: Field, old: Tensor) -> Iterator[tuple[str, Tensor]]:
         """All but the ignored labels stay within the field's range or zero, to remain valid."""
-        draws = torch.rand(old.shape, generator=self._generator, device="cpu").to(old.device)
+        draws = torch.rand(old.shape, generator=self._generator, device="cpu")
         if old.is_floating_point():
+            draws = draws.to(old.device)
             finite = old.nan_to_num(0, 0, 0)
             yield "other values", finite.min() * (1 - draws**2) + finite.max() * draws**2
         else:
             picks = (draws.double() * old.numel()).long().clamp(max=old.numel() - 1)
-            yield "other values", old.take(picks)
+            yield "other values", old.take(picks.to(old.device))
         fills = {"padding": 0}
         if old.dtype in (torch.int32, torch.int64):
             # On a GPU, an index out of range ends the process instead of raising.

@@ -1,11 +1,9 @@
 """`fastdp.gradient_stats`: the norms of the last backward, and of the sums before the step."""
 
 import dataclasses
-import math
 from collections.abc import Iterable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from fastdp.clipper import Clipper
@@ -13,6 +11,7 @@ from fastdp.clipping.records import Record
 from fastdp.clipping.slots import Slot
 from fastdp.diagnostics.columns import counted, paragraph
 from fastdp.diagnostics.handles import clipper_of, clips
+from fastdp.diagnostics.magnitudes import norm
 from fastdp.diagnostics.sample_norms import NOT_PRIVATE, last_measured, sample_norms
 from fastdp.errors import FastDPError
 from fastdp.kernels.numerics import wide
@@ -52,8 +51,7 @@ class GradientStats:
 
 
 def _total_norm(tensors: Iterable[Tensor | None]) -> float:
-    dense = (tensor.detach().to_dense() for tensor in tensors if tensor is not None)
-    return math.hypot(*(torch.linalg.vector_norm(t, dtype=torch.float64).item() for t in dense))
+    return norm(tensor.detach().to_dense() for tensor in tensors if tensor is not None)
 
 
 def _is_cleared(slot: Slot) -> bool:

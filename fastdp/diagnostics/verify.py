@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from fastdp.clipper import Clipper
 from fastdp.diagnostics.batches import Batch
-from fastdp.diagnostics.coupling import CouplingSearch, differ, norm
+from fastdp.diagnostics.coupling import CouplingSearch, differ
+from fastdp.diagnostics.magnitudes import norm
 from fastdp.diagnostics.replica import RandomState, Replica
 from fastdp.diagnostics.verdict import ParameterResult, Verdict
 from fastdp.errors import FastDPError
@@ -106,7 +107,7 @@ class _Verification:
         try:
             self.replica = replicate(torch.float64)
             self.losses, dtype = self.replica.watched(data)
-        except RuntimeError as error:
+        except (RuntimeError, TypeError) as error:  # MPS refuses float64 with the latter.
             self._start.restore()
             self.replica = replicate(torch.float32)
             self.losses, dtype = self.replica.watched(data)
