@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -41,6 +42,7 @@ def run(capsys):
 def no_native(monkeypatch):
     reason = "no C++ compiler was found " + "and so on " * 20
     monkeypatch.setattr(backends.package("native"), "why_missing", lambda device: reason)
+    monkeypatch.setattr(backends.package("native"), "has_cuda", lambda: False)
 
 
 def test_info_gives_versions_kernels_and_what_is_missing(run, no_native):
@@ -49,6 +51,19 @@ def test_info_gives_versions_kernels_and_what_is_missing(run, no_native):
     assert f"fastdp {fastdp.__version__}" in text and torch.__version__ in text
     assert all(f"{kernel} torch" in text for kernel in reference.KERNELS)
     assert "native on cpu: no C++ compiler was found" in text
+
+
+@pytest.mark.parametrize("backend", ["auto", "native"])
+def test_info_lists_the_cuda_kernels_that_were_built(run, backend, monkeypatch):
+    header = Path(__file__).parents[1] / "csrc/cuda/api.h"
+    built = set(re.findall(r"void \(\*(\w+)\)", header.read_text()))
+    native = backends.package("native")
+    reason = None if torch.cuda.is_available() else "torch sees no CUDA device"
+    monkeypatch.setattr(native, "why_missing", lambda device: reason if device == "cuda" else None)
+    monkeypatch.setattr(native, "has_cuda", lambda: True)
+    monkeypatch.setenv("FASTDP_BACKEND", backend)
+    listed = re.findall(r"(\w+) (?:native, )?torch native, ", run("info")[1])
+    assert set(listed) == built and len(built) > 1
 
 
 def test_info_follows_the_pinned_backend(run, no_native, monkeypatch):

@@ -29,11 +29,19 @@ def _gpus() -> str:
 
 
 def _order(kernel: str, device_type: str) -> str:
+    native, request = backends.package("native"), backends.requested()
+    # Built kernels that lack only a GPU are listed as they would run on one.
+    waiting = device_type == "cuda" and not torch.cuda.is_available() and native.has_cuda()
     try:
-        options = backends.candidates(kernel, device_type, backends.requested())
+        asked = "torch" if waiting and request == "native" else request
+        order = [backend for backend, _ in backends.candidates(kernel, device_type, asked)]
     except FastDPError:
         return "refused"
-    return ", ".join(backend for backend, _ in options)
+    if waiting and request in ("auto", "native"):
+        order.insert(0, "native")
+    if device_type == "cuda" and kernel not in native.CUDA_KERNELS:
+        order = [backend for backend in order if backend != "native"]
+    return ", ".join(order)
 
 
 def report() -> str:

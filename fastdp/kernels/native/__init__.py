@@ -6,9 +6,9 @@ Each function has the signature and the meaning of the reference function of the
 from fastdp.kernels import layer_by_layer
 from fastdp.kernels.kernel import Kernel
 from fastdp.kernels.native import conv, kept, linear, noise, normalization
-from fastdp.kernels.native.extension import describe, why_missing
+from fastdp.kernels.native.extension import describe, has_cuda, why_missing
 
-__all__ = ["KERNELS", "describe", "why_missing"]
+__all__ = ["CUDA_KERNELS", "KERNELS", "describe", "has_cuda", "why_missing"]
 
 KERNELS: dict[str, Kernel] = {
     "linear_ghost_norms": Kernel(linear.linear_ghost_norms, linear.accepts_ghost),
@@ -25,3 +25,12 @@ KERNELS: dict[str, Kernel] = {
 }
 KERNELS["grouped_ghost_norms"] = layer_by_layer.ghost_norms(KERNELS["linear_ghost_norms"])
 KERNELS["grouped_clipped_sums"] = layer_by_layer.clipped_sums(KERNELS["linear_clipped_sum"])
+# Those of csrc/cuda/api.h. The others accept CPU tensors only.
+CUDA_KERNELS = (
+    "linear_ghost_norms",
+    "conv_sample_grads",
+    "kept_norms",
+    "kept_clipped_sums",
+    "clip_factors",
+    "add_noise",
+)

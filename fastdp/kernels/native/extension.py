@@ -51,6 +51,7 @@ def _why_no_cuda() -> str | None:
     if torch.version.cuda is None or not torch.cuda.is_available():
         return "torch sees no CUDA device"
     # The toolkit that built the kernels may be newer than the driver, or miss this architecture.
+    # An op has made its tensors' device current, so this makes no context on another.
     reason = compiled.why_cuda_unusable(torch.cuda.current_device())
     return reason and f"the CUDA kernels cannot run on this device: {reason}"
 
@@ -60,6 +61,11 @@ def why_missing(device_type: str) -> str | None:
     if device_type not in ("cpu", "cuda"):
         return f"there are no native kernels for {device_type}"
     return _failure or (_why_no_cuda() if device_type == "cuda" else None)
+
+
+def has_cuda() -> bool:
+    """Whether the CUDA kernels were built, with or without a GPU to run them."""
+    return not (_failure or _record["cuda"])
 
 
 def describe() -> str:
