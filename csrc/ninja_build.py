@@ -13,7 +13,7 @@ from pathlib import Path
 import pybind11
 
 SOURCES = Path(__file__).resolve().parent
-DEFAULT_ARCHITECTURES = ("80", "89", "90", "100")
+DEFAULT_ARCHITECTURES = ("75", "80", "89", "90", "100")
 _AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 _AVX512 = [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 _X86_ISAS = {"avx2": _AVX2, "avx512": [*_AVX512, "-mprefer-vector-width=512"]}
@@ -74,7 +74,7 @@ def cuda_architectures(nvcc: str) -> list[str]:
         raise BuildError(f"FASTDP_CUDA_ARCHS names {', '.join(unknown)}, unknown to this nvcc")
     chosen = chosen or [name for name in DEFAULT_ARCHITECTURES if name in known]
     if not chosen:
-        raise BuildError("this nvcc is too old: it does not know sm_80")
+        raise BuildError("this nvcc is too old: it does not know sm_75")
     return sorted(set(chosen), key=int)
 
 
