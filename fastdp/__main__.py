@@ -1,6 +1,7 @@
 """The command line: `python -m fastdp info` and `python -m fastdp check`."""
 
 import argparse
+import contextlib
 import os
 import sys
 from collections.abc import Sequence
@@ -45,7 +46,8 @@ def _check(options: argparse.Namespace) -> bool:
         return compilation.report(options.compile)
     device = options.device or torch.device("cuda" if torch.cuda.is_available() else "cpu")
     kernels, precisions = options.kernel or _KERNELS, options.dtype or tuple(PRECISIONS)
-    return check.report(device, options.backend or (), kernels, precisions)
+    with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
+        return check.report(device, options.backend or (), kernels, precisions)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -2,12 +2,14 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from fastdp.clipping.transfers import queued_to
 
 # Small sums travel together, in a copy of at most this many bytes.
 _BUCKET_BYTES = 1 << 25
@@ -38,6 +40,8 @@ class Ranks:
     members: tuple[int, ...] = ()
     index: int = 0
     group: Any = dataclasses.field(default=None, compare=False)
+    # Where `near` has found that the group can exchange values.
+    device: torch.device | None = dataclasses.field(default=None, compare=False)
 
     @classmethod
     def of(cls, group: Any = None) -> "Ranks":
@@ -46,6 +50,18 @@ class Ranks:
             return ALONE
         group = dist.group.WORLD if group is None else group
         return cls(tuple(dist.get_process_group_ranks(group)), dist.get_rank(group), group)
+
+    def near(self, devices: Iterable[torch.device]) -> "Ranks":
+        """The same ranks, which talk on the first of the model's `devices` if they need a GPU."""
+        if not self.members:
+            return self
+        kind = self._backend_device()
+        found = next((device for device in devices if device.type == kind.type), kind)
+        return dataclasses.replace(self, device=found)
+
+    def _backend_device(self) -> torch.device:
+        """The CPU, if the group has a backend for it: the GPU's queue then need not drain."""
+        return torch.device(dist.distributed_c10d._get_object_coll_device(self.group))
 
     @property
     def size(self) -> int:
@@ -58,10 +74,9 @@ class Ranks:
         """Every rank's `values`, by its index."""
         if not self.members:
             return [list(values)]
-        # The CPU, if the group has a backend for it: the GPU's queue then need not drain.
-        device = dist.distributed_c10d._get_object_coll_device(self.group)
+        device = self.device or self._backend_device()
         with torch._C.DisableTorchFunction():
-            own = torch.tensor(values, dtype=torch.float64, device=device)
+            own = queued_to(torch.tensor(values, dtype=torch.float64, device="cpu"), device)
             rows = [torch.empty_like(own) for _ in self.members]
             dist.all_gather(rows, own, group=self.group)
             return torch.stack(rows).tolist()
@@ -73,7 +88,11 @@ class Ranks:
         for bucket in _buckets(tensors):
             in_place = len(bucket) == 1 and bucket[0].is_contiguous()
             flat = bucket[0].view(-1) if in_place else torch.cat([t.flatten() for t in bucket])
-            dist.all_reduce(flat, group=self.group)
+            # Offloaded shards are on the CPU, for which the group may have no backend.
+            sent = flat.to(self.device) if flat.is_cpu and self.device else flat
+            dist.all_reduce(sent, group=self.group)
+            if sent is not flat:
+                flat.copy_(sent)
             if not in_place:
                 parts = flat.split([tensor.numel() for tensor in bucket])
                 torch._foreach_copy_(bucket, list(map(Tensor.view_as, parts, bucket)))

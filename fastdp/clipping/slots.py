@@ -85,10 +85,9 @@ class ShardedSlot(Slot):
 
     @grad.setter
     def grad(self, grad: Tensor) -> None:
+        # `from_local` would move it to the mesh's device, away from a shard that is offloaded.
         like = self.stored
-        like.grad = type(like).from_local(
-            grad, like.device_mesh, like.placements, shape=like.shape, stride=like.stride()
-        )
+        like.grad = type(like)(grad, like._spec, requires_grad=False)
 
     def note_values(self) -> None:
         """For while it is gathered."""

@@ -68,6 +68,11 @@ class Unit:
         return self.group.mesh_info.mesh
 
     @property
+    def device(self) -> torch.device:
+        """Where the parameters are gathered, even if their shards are kept on the CPU."""
+        return self.group.device
+
+    @property
     def reshards_to_smaller_mesh(self) -> bool:
         return self.group._use_post_forward_mesh
 

@@ -18,6 +18,7 @@ from fastdp.clipping.phases import SUMS, Phases
 from fastdp.clipping.ranks import ALONE, Ranks, digest
 from fastdp.clipping.shards import ShardedSums
 from fastdp.clipping.slots import Member, ShardedSlot, Slots
+from fastdp.clipping.streams import CallerStreams
 from fastdp.errors import FastDPError
 from fastdp.nn import fsdp
 from fastdp.nn.inspection import PARALLELISM_REFUSAL
@@ -62,8 +63,11 @@ class Sharding:
         mesh = _checked_mesh(self._units)
         hybrid = mesh.ndim > 1
         self.group = dist.group.WORLD if hybrid else mesh.get_group()
-        self.shards = Ranks.of(mesh.get_group(mesh.ndim - 1))
-        self.replicas = Ranks.of(mesh.get_group(0)) if hybrid else ALONE
+        self._devices = list(dict.fromkeys(unit.device for unit in self._units))
+        # Set during a backward call on a GPU.
+        self._streams: CallerStreams | None = None
+        self.shards = Ranks.of(mesh.get_group(mesh.ndim - 1)).near(self._devices)
+        self.replicas = Ranks.of(mesh.get_group(0)).near(self._devices) if hybrid else ALONE
         self.sums = ShardedSums(phases, self.shards)
         self._turns = turns.Turns(
             self.shards, lambda unit: self._units[unit].lend_shards(), self._reduce
@@ -92,6 +96,7 @@ class Sharding:
     @contextlib.contextmanager
     def backward(self) -> Iterator[None]:
         """It ends on all ranks together, so that the user's own collectives may follow it."""
+        self._streams = CallerStreams.of(self._devices)
         try:
             yield
             self._reduce_finished(all_of_them=True)
@@ -106,6 +111,7 @@ class Sharding:
         finally:
             # No sum may wait for a later call, out of the reach of `zero_grad()`.
             self.sums.pending.clear()
+            self._streams = None
 
     def meet(self) -> None:
         """Serves the ranks that have physical batches left, until all have come to the step."""
@@ -116,7 +122,8 @@ class Sharding:
     def _check_layout(self) -> None:
         stored = [[pair[1] for pair in fsdp.parameter_pairs(unit.group)] for unit in self._units]
         layout = [[(tuple(p.shape), p.dtype, p.requires_grad) for p in own] for own in stored]
-        if len({row[0] for row in Ranks.of(self.group).exchange([digest(layout)])}) > 1:
+        everyone = Ranks.of(self.group).near(self._devices)
+        if len({row[0] for row in everyone.exchange([digest(layout)])}) > 1:
             raise FastDPError(
                 "The ranks have sharded different models, or frozen different parameters. "
                 + PARALLELISM_REFUSAL
@@ -145,7 +152,10 @@ class Sharding:
     def _reduce(self, unit: int) -> None:
         slots = self._slots_of(unit)
         with torch.no_grad(), self._phases.span(SUMS, slots):
-            self.sums.reduce(slots)
+            if self._streams is None:
+                self.sums.reduce(slots)
+            else:
+                self._streams.run(self.sums.reduce, slots, lends=False)
 
     def _reduce_finished(self, all_of_them: bool = False) -> None:
         for number in reversed(range(len(self._units))):

@@ -90,7 +90,12 @@ def launch(
     for tensor in data:
         if not has_data(tensor):
             return blank()
-    return backends.run(kernel, data[0].device, *args)
+    first = data[0]
+    if first.is_cuda and first.get_device() != torch.cuda.current_device():
+        # Checking, timing or launching a kernel would make a context on the current GPU.
+        with torch.cuda.device(first.device):
+            return backends.run(kernel, first.device, *args)
+    return backends.run(kernel, first.device, *args)
 
 
 def launch_in_place(

@@ -39,6 +39,15 @@ def _in_memory_order(tensor: Tensor) -> Tensor:
     return tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
 
 
+def _is_captured(tensors: Sequence[Tensor]) -> bool:
+    """Whether a CUDA graph is being captured on the current GPU, or on one of the tensors'."""
+    for index in {-1, *(tensor.get_device() for tensor in tensors if tensor.is_cuda)}:
+        with torch.cuda.device(index):
+            if torch.cuda.is_current_stream_capturing():
+                return True
+    return False
+
+
 @operator(mutates=["tensors"])
 def add_noise_(
     tensors: Sequence[Tensor],
@@ -57,7 +66,7 @@ def add_noise_(
     checks.positive("divisor", divisor)
     if step < 0:
         raise ValueError(f"step must be zero or more, not {step}")
-    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+    if torch.cuda.is_initialized() and _is_captured(tensors):
         raise FastDPError(
             "Noise cannot be captured in a CUDA graph: every replay would add the same noise. "
             "Call optimizer.step() outside the graph."

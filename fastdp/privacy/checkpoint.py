@@ -6,6 +6,7 @@ import os
 import pickle
 import uuid
 import zipfile
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import IO, Any
 
@@ -79,6 +80,21 @@ def _verify(file: IO[bytes]) -> None:
         folders = (entry.filename for entry in archive.infolist() if entry.external_attr & 0x10)
         if damaged := archive.testzip() or next(folders, None):
             raise zipfile.BadZipFile(f"{damaged} fails its checksum")
+
+
+def onto(devices: Iterable[torch.device]) -> Callable[[Any, str], Any]:
+    """A `map_location` for a model on `devices`, since the writer's GPU may be another rank's.
+
+    What was saved from the CPU or from one of them goes back there, and the rest to the first.
+    """
+    names = list(dict.fromkeys(str(device) for device in devices if device.type != "meta"))
+
+    def place(storage: Any, location: str) -> Any:
+        known = location in ("cpu", *names)
+        target = location if known else next(iter(names), "cpu")
+        return torch.serialization.default_restore_location(storage, target)
+
+    return place
 
 
 def load(path: File, options: dict[str, Any]) -> dict[str, Any]:

@@ -34,10 +34,13 @@ def save_gathered(states: dict[str, Any], path: checkpoint.File, options: dict[s
         return
     mesh = sharded[0].device_mesh
     ranks = Ranks.of(mesh.get_group() if mesh.ndim == 1 else None)
+    ranks = ranks.near(tensor.device for tensor in sharded)
     writes = ranks.index == 0 or not isinstance(path, str | os.PathLike)
 
     def gathered(tensor: Any) -> Tensor | None:
-        whole = tensor.detach().to(mesh.device_type).full_tensor()
+        # A bare device type would move a shard that is on a GPU to the current one.
+        offloaded = tensor.device.type != mesh.device_type
+        whole = tensor.detach().to(mesh.device_type if offloaded else tensor.device).full_tensor()
         return whole.cpu() if writes else None
 
     states, failed = _changed(states, gathered), True

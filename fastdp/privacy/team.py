@@ -82,6 +82,12 @@ class Team:
 
     def find(self, ledger: Ledger | None) -> Ranks:
         """Looked up at each step, since a trainer may wrap the model after all else is made."""
+        ranks = self._find(ledger)
+        if not ranks.members:
+            return ranks
+        return ranks.near(slot.parameter.device for slot in self._clipper._slots)
+
+    def _find(self, ledger: Ledger | None) -> Ranks:
         sharding = self._clipper._sharding
         wrappers = self._clipper._replication.group if sharding is None else sharding.group
         if self._group is None and wrappers is None:
@@ -115,7 +121,7 @@ class Team:
         self._meet()
         own = _Report(bound=bound, **settings, **self._model_facts(), **_ledger_facts(ledger))
         reports = [_Report(*row) for row in ranks.exchange(own)]
-        for rank, report in zip(ranks.members, reports, strict=True):
+        for rank, report in zip(ranks.members or (0,), reports, strict=True):
             if report.refused:
                 raise FastDPError(f"Rank {rank} refused this step, so no rank has taken it.")
         for name, message in _DISAGREEMENTS.items():
@@ -163,7 +169,9 @@ class Team:
 def _checksum(slots: Iterable[Slot]) -> int:
     """Sums of integers do not depend on the order that a device takes them in."""
     weights = (slot.local.detach() for slot in slots)
-    return digest([int(weight.view(_INTEGERS[weight.itemsize]).sum()) for weight in weights])
+    sums = [weight.view(_INTEGERS[weight.itemsize]).sum() for weight in weights]
+    # Read together, which is one wait for the device.
+    return digest(torch.stack([one.to(sums[0].device) for one in sums]).tolist() if sums else [])
 
 
 def _differ_within(keys_and_values: Iterable[tuple[float, float]]) -> bool:
