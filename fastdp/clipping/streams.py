@@ -21,10 +21,9 @@ class CallerStreams:
     """The stream that is current on each of some GPUs when it is made."""
 
     def __init__(self, devices: Iterable[int]) -> None:
-        streams = {index: torch.cuda.current_stream(index) for index in devices}
-        self._own = {index: (stream, stream.cuda_stream) for index, stream in streams.items()}
+        self._own = {index: torch.accelerator.current_stream(index) for index in devices}
         # The other streams that have handed tensors over.
-        self._lenders: set[torch.cuda.Stream] = set()
+        self._lenders: set[torch.Stream] = set()
 
     @classmethod
     def of(cls, devices: Iterable[torch.device]) -> "CallerStreams | None":
@@ -36,18 +35,15 @@ class CallerStreams:
 
     def run(self, function: Callable[..., Result], *args: Any, lends: bool = True) -> Result:
         """Calls `function` on these streams. If `lends`, it may use the current ones' tensors."""
-        # `torch.cuda.current_stream` builds an object, which takes as long as a launch.
-        others = [
-            torch.cuda.current_stream(index)
-            for index, (_, handle) in self._own.items()
-            if torch._C._cuda_getCurrentRawStream(index) != handle
-        ]
+        # `torch.cuda.current_stream` builds a Python object, which takes as long as a launch.
+        current = torch.accelerator.current_stream
+        others = [now for index, own in self._own.items() if (now := current(index)) != own]
         if not (others or self._lenders):
             return function(*args)
         if lends:
             self._lenders.update(others)
             for other in others:
-                self._beside(other).wait_stream(other)
+                _wait(self._beside(other), other)
         _make_current([self._beside(other) for other in others])
         try:
             return function(*args)
@@ -58,17 +54,28 @@ class CallerStreams:
     def give_back(self) -> None:
         """Makes the lenders wait, since they may reuse a tensor's memory as soon as it is freed."""
         for lender in list(self._lenders):
-            lender.wait_stream(self._beside(lender))
+            _wait(lender, self._beside(lender))
 
-    def _beside(self, other: torch.cuda.Stream) -> torch.cuda.Stream:
-        return self._own[other.device_index][0]
+    def _beside(self, other: torch.Stream) -> torch.Stream:
+        return self._own[other.device_index]
 
 
-def _make_current(streams: list[torch.cuda.Stream]) -> None:
+def _wait(later: torch.Stream, earlier: torch.Stream) -> None:
+    """Orders the two on the device. The host does not wait."""
+    waiting, awaited = (
+        torch.cuda.Stream(
+            stream_id=one.stream_id, device_index=one.device_index, device_type=one.device_type
+        )
+        for one in (later, earlier)
+    )
+    waiting.wait_stream(awaited)
+
+
+def _make_current(streams: list[torch.Stream]) -> None:
     # Setting a stream also sets the device.
     with torch.cuda.device(torch.cuda.current_device()):
         for stream in streams:
-            torch.cuda.set_stream(stream)
+            torch.accelerator.set_stream(stream)
 
 
 class OnCallerStreams:
