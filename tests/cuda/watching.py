@@ -126,7 +126,7 @@ class _Watch(KernelMode):
 
     def ready(self, tensors):
         """They can now be used on the current streams."""
-        for tensor in tensors:
+        for tensor in map(torch.func.debug_unwrap, tensors):  # Under vmap they have no storage.
             if tensor.is_cuda:
                 own = _key(torch.cuda.current_stream(tensor.device))
                 self._writers[tensor.untyped_storage()] = own, len(self.seen.launches)
