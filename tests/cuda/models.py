@@ -12,11 +12,13 @@ from tests.cuda.support import loop
 from tests.models import zoo
 
 SAMPLES = 3
+# From this length on, GPT-2's layers keep their gradients without being asked.
+LONG = 80
 
 
 def gpt2():
     config = zoo.gpt2().config
-    config.n_layer = 1
+    config.n_layer, config.n_positions = 1, LONG
     return zoo.moved(hf.GPT2LMHeadModel(config))
 
 

@@ -13,10 +13,34 @@ SCHEDULES = {
     "two_pass": {"schedule": "two_pass"},
     "per_layer": {"clipping": "per_layer"},
 }
+# Launches, as the watch names them. cuBLAS takes 16-bit operands to 16 bits, or to fp32.
+CUBLAS_KEPT = {"aten.bmm.default"}
+CUBLAS_WIDENED = {"aten.mm.dtype", "aten.bmm.dtype"}
+# These find their tensors in a table of addresses.
+TABLED_GHOST = {"triton.grams.ghost_terms", "triton.horner.clipped_sums"}
+TABLED_KEPT = {"triton.kept.piece_squares", "triton.kept.weighted_sums"}
+
+
+def tabled(route, schedule):
+    if route == "keep":
+        return TABLED_KEPT
+    # Two passes take each layer's norm as it arrives, with a kernel for one layer.
+    return {"triton.horner.clipped_sums"} if schedule == "two_pass" else TABLED_GHOST
 
 
 def mixed(enabled=True):
     return torch.autocast("cuda", torch.bfloat16, enabled)
+
+
+def on(stream, function, *args):
+    """Calls the function on a side stream, with the waits that its user owes."""
+    if stream is None:
+        return function(*args)
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        result = function(*args)
+    torch.cuda.current_stream().wait_stream(stream)
+    return result
 
 
 def loop(model, inputs, losses_fn=truth.wavy_losses):

@@ -4,22 +4,11 @@ import torch.nn.functional as F
 from torch import nn
 
 import fastdp
-from tests.cuda.support import SCHEDULES, assert_clipped_sum, grads_of, loop, private
+from tests.cuda.support import SCHEDULES, assert_clipped_sum, grads_of, loop, on, private
 from tests.cuda.watching import watch
 from tests.truth import TOLERANCE, Lambda, randomised, wavy_losses
 
 pytestmark = pytest.mark.filterwarnings("ignore:The AccumulateGrad node's stream")
-
-
-def on(stream, function, *args):
-    """Calls the function on a side stream, with the waits that its user owes."""
-    if stream is None:
-        return function(*args)
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        result = function(*args)
-    torch.cuda.current_stream().wait_stream(stream)
-    return result
 
 
 def model_with_every_hook(branch=None, weights=None):

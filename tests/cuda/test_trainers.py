@@ -12,14 +12,20 @@ from torch.utils.data import DataLoader, TensorDataset
 import fastdp
 from fastdp.integrations.huggingface import DPTrainer
 from fastdp.integrations.lightning import DPCallback
-from tests.cuda.models import CASES, SAMPLES, prepared
-from tests.cuda.support import assert_clipped_sum
+from tests.cuda.models import CASES, LONG, SAMPLES, prepared
+from tests.cuda.support import CUBLAS_KEPT, TABLED_GHOST, TABLED_KEPT, assert_clipped_sum
 from tests.cuda.watching import watch
 from tests.models import zoo
 from tests.truth import TOLERANCE
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
 EXACT = {"noise_multiplier": 0.0, "target_delta": 1e-5, "accountant": "rdp", "sample_rate": 1.0}
+# The model, its length, the backend, and launches that must be among those of its step.
+RUNS = {
+    **{name: (name, 6, "auto", set()) for name in CASES},
+    "resnet on tables": ("resnet", 6, "triton", TABLED_GHOST | TABLED_KEPT),
+    "gpt2 on cublas": ("gpt2", LONG, "torch", CUBLAS_KEPT | {"fastdp.linear_kept_grads"}),
+}
 
 
 def weights(model):
@@ -47,9 +53,16 @@ def arguments(tmp_path):
     AcceleratorState._reset_state(reset_partial_state=True)
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_the_trainer_follows_the_loop(device, name, arguments):
-    model, inputs, losses_fn, truth = prepared(name)
+@pytest.fixture(params=RUNS)
+def run(request, monkeypatch):
+    """What `prepared` gives, and the launches to expect."""
+    name, length, backend, launches = RUNS[request.param]
+    monkeypatch.setenv("FASTDP_BACKEND", backend)
+    return *prepared(name, length), launches
+
+
+def test_the_trainer_follows_the_loop(device, run, arguments):
+    model, inputs, losses_fn, truth, launches = run
     before, kind = weights(model), DPTrainer
     keys = ("input_ids", "attention_mask", "labels")
     if len(inputs) == 2:
@@ -61,8 +74,10 @@ def test_the_trainer_follows_the_loop(device, name, arguments):
 
     records = [dict(zip(keys, record, strict=True)) for record in zip(*inputs, strict=True)]
     settings = {"train_dataset": records, "max_grad_norm": truth.middle_bound, **EXACT}
-    kind(model, arguments("bf16"), **settings).train()
-    assert next(model.parameters()).is_cuda
+    with watch() as seen:
+        kind(model, arguments("bf16"), **settings).train()
+    assert any(torch.bfloat16 in launch.dtypes for launch in seen.named("fastdp."))
+    assert seen.names >= launches and not seen.races
     assert_stepped(model, before, truth)
 
 
@@ -121,10 +136,9 @@ class OneRank(LightningEnvironment):
     creates_processes_externally, main_port = True, 0
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_lightning_follows_the_loop_under_ddp(device, name, tmp_path, process_group):
+def test_lightning_follows_the_loop_under_ddp(device, run, tmp_path, process_group):
     """It wraps the model on a side stream."""
-    model, inputs, losses_fn, truth = prepared(name)
+    model, inputs, losses_fn, truth, launches = run
     before = weights(model)
     process_group(ranks=1)
     trainer = pl.Trainer(
@@ -141,4 +155,4 @@ def test_lightning_follows_the_loop_under_ddp(device, name, tmp_path, process_gr
         trainer.fit(Wrapped(model, losses_fn), DataLoader(TensorDataset(*inputs), SAMPLES))
     assert_stepped(model, before, truth)
     assert {launch.stream.stream_id for launch in seen.named("fastdp.")} == {0}
-    assert not seen.races
+    assert seen.names >= launches and not seen.races

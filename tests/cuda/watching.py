@@ -53,6 +53,17 @@ class Seen:
         """Without those on a gradient that autograd passed on, and so has ordered itself."""
         return {race: n for race, n in self.races.items() if not race.startswith(_IN_AUTOGRAD)}
 
+    @property
+    def names(self):
+        return {launch.name for launch in self.launches}
+
+    @property
+    def products(self):
+        """The matrix products that fastdp's kernels leave to cuBLAS, without the sums of gᵢ."""
+        places = ("fastdp/kernels/tensor_cores", "fastdp/kernels/reference/linear")
+        places += ("fastdp/kernels/reference/conv",)
+        return [one for one in self.launches if "mm." in one.name and one.place.startswith(places)]
+
     def named(self, prefix):
         return [one for one in self.launches if one.name.startswith(prefix)]
 

@@ -33,13 +33,13 @@ def _for_the_interpreter(value, on_cuda):
         return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
     if not isinstance(value, torch.Tensor):
         return value
-    if value.is_cuda != on_cuda:
-        raise ValueError("Pointer argument cannot be accessed from Triton (cpu tensor?)")
+    if value.is_cuda != on_cuda or (on_cuda and value.device != runtime.indexed(None)):
+        raise ValueError("Pointer argument cannot be accessed from the current device")
     host = memory.on_host(value)
     if on_cuda and host.dtype == torch.int64:
         for entry in set(host.flatten().tolist()):
-            if entry in _ADDRESSES and not memory.is_allocated(entry):
-                raise AssertionError("a table holds an address that is freed, or is the host's")
+            if entry in _ADDRESSES and not memory.is_allocated(entry, value.device):
+                raise AssertionError("a table holds an address that is freed, or lies elsewhere")
     return host
 
 

@@ -36,9 +36,10 @@ def on_host(tensor):
     return host.set_(tensor.untyped_storage().host, *layout)
 
 
-def is_allocated(address):
-    """Whether the address lies in a CUDA tensor that is still alive, or at its end."""
-    return any(0 <= address - one.data_ptr() <= one.nbytes() for one in list(_storages))
+def is_allocated(address, device):
+    """Whether the address lies in a tensor on `device` that is still alive, or at its end."""
+    own = (one for one in list(_storages) if one.device == device)
+    return any(0 <= address - one.data_ptr() <= one.nbytes() for one in own)
 
 
 def pinned(host):
