@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import shutil
 from collections.abc import Callable
 from typing import Any
@@ -26,6 +27,8 @@ from fastdp.kernels.triton.configs import LONGEST_AXIS, has_large_tiles, packs_s
 from fastdp.kernels.triton.launch import architecture
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+# That of the oldest supported torch. Torch brings Triton, so no requirement of fastdp's sees to it.
+_OLDEST_TRITON = (3, 6)
 
 
 def _supported(*args: Any) -> bool:
@@ -124,6 +127,9 @@ def why_missing(device_type: str) -> str | None:
         import triton
     except ImportError as error:
         return f"Triton cannot be imported ({error})"
+    if tuple(map(int, re.findall(r"\d+", triton.__version__)[:2])) < _OLDEST_TRITON:
+        needed = ".".join(map(str, _OLDEST_TRITON))
+        return f"the kernels need Triton {needed} or later, but {triton.__version__} is installed"
     interpreted = triton.knobs.runtime.interpret
     if device_type == "cuda":
         return "TRITON_INTERPRET=1 runs on CPU tensors only" if interpreted else _why_not_compiled()
