@@ -3,7 +3,7 @@
 import contextlib
 import random
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -13,6 +13,9 @@ from torch.utils._pytree import tree_leaves
 
 from fastdp.diagnostics.batches import fresh
 from fastdp.nn.copies import copy_model
+
+_MATRIX_PRODUCTS = {"linear", "bilinear", "matmul", "mm", "bmm", "addmm", "baddbmm", "einsum"}
+_MATRIX_PRODUCTS |= {"tensordot", "multi_head_attention_forward"}
 
 
 class RandomState:
@@ -44,6 +47,18 @@ def same(a: Tensor | None, b: Tensor | None) -> bool:
     return torch.equal(a, b) or bool(((a == b) | (a.isnan() & b.isnan())).all())
 
 
+def _is_tf32_product(func: Any, result: Tensor) -> bool:
+    """Whether a GPU may round the operands of this fp32 result, and of its gradients, to TF32."""
+    if not (result.is_cuda and result.requires_grad and result.dtype == torch.float32):
+        return False
+    name, backends = getattr(func, "__name__", "").strip("_"), cast(Any, torch.backends)
+    if name.startswith("conv"):
+        return backends.cudnn.conv.fp32_precision == "tf32"
+    if name in ("lstm", "gru", "rnn_tanh", "rnn_relu"):
+        return backends.cudnn.rnn.fp32_precision == "tf32"
+    return name in _MATRIX_PRODUCTS and backends.cuda.matmul.fp32_precision == "tf32"
+
+
 class _Watch(TorchFunctionMode):
     """Notes the dtypes that a forward pass computes in, and keeps it off the user's parameters."""
 
@@ -54,6 +69,9 @@ class _Watch(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
+        first = result[0] if isinstance(result, tuple) and result else result
+        if isinstance(first, Tensor) and _is_tf32_product(func, first):
+            self.dtypes.add(torch.float16)  # It has as many significant bits.
         if isinstance(result, Tensor) and result.is_floating_point():
             self.dtypes.add(result.dtype)
             if result.requires_grad and self._originals & set(map(id, tree_leaves((args, kwargs)))):

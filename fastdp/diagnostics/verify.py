@@ -107,7 +107,8 @@ class _Verification:
         try:
             self.replica = replicate(torch.float64)
             self.losses, dtype = self.replica.watched(data)
-        except (RuntimeError, TypeError) as error:  # MPS refuses float64 with the latter.
+        # MPS refuses float64 with a TypeError, and an RNN an fp32 input with a ValueError.
+        except (RuntimeError, TypeError, ValueError) as error:
             self._start.restore()
             self.replica = replicate(torch.float32)
             self.losses, dtype = self.replica.watched(data)

@@ -2,8 +2,11 @@ import threading
 
 import pytest
 import torch
+from torch import nn
 
+import fastdp
 from fastdp.kernels.reference.precision import in_full_precision
+from tests.truth import Lambda, wavy_losses
 
 backends = torch.backends
 MATMUL, CONV = backends.cuda.matmul, backends.cudnn.conv
@@ -15,7 +18,7 @@ SWITCHES = (backends, backends.cudnn, MATMUL, CONV)
 def _all_switches_inherit():
     def reset():
         torch.set_float32_matmul_precision("highest")
-        for switch in (*SWITCHES, backends.mkldnn.matmul):
+        for switch in (*SWITCHES, backends.cudnn.rnn, backends.mkldnn.matmul):
             switch.fp32_precision = "none"
 
     reset()
@@ -69,3 +72,27 @@ def test_a_kernel_that_ends_leaves_that_of_another_thread_exact(device):
     ended.set()
     thread.join()
     assert found == ["ieee"] and MATMUL.fp32_precision == "tf32"
+
+
+LAYERS = {
+    "linear": (MATMUL, lambda: nn.Linear(4, 2)),
+    "conv": (CONV, lambda: nn.Conv1d(4, 2, 3)),
+    "rnn": (backends.cudnn.rnn, lambda: nn.RNN(4, 2, batch_first=True)),
+}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize(("lowered", "tolerance"), [(True, 1e-2), (False, 1e-4)])
+def test_verify_allows_for_tf32_only_where_it_is_used(device, name, lowered, tolerance):
+    """The loop's own gradients are then no more exact than fp16."""
+
+    def forward(m, x):
+        y = m.layer(x.float())  # Which keeps verify from float64.
+        return y[0] if name == "rnn" else y
+
+    used, build = LAYERS[name]
+    for switch, _ in LAYERS.values():
+        switch.fp32_precision = "tf32" if (switch is used) == lowered else "ieee"
+    model, x = Lambda(forward, layer=build()).to(device), torch.randn(2, 4, 4, device=device)
+    verdict = fastdp.verify(model, wavy_losses, x)
+    assert verdict and verdict.tolerance == tolerance
