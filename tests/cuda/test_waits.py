@@ -140,3 +140,48 @@ def test_a_compiled_graph_waits_once_for_all_its_index_vectors(device):
     compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
     y, z = (row.clone() for row in labels)
     assert waits_of(stepper(model, lambda _: compiled(x, y, z))).total() == 1
+
+
+def test_bags_with_offsets_wait_once(device):
+    model, ids = nn.EmbeddingBag(7, 4).to(device), torch.randint(7, (6,), device=device)
+    offsets = torch.tensor([0, 2, 3], device=device)
+    assert waits_of(stepper(model, lambda m: wavy_losses(m, ids, offsets))).total() == 1
+
+
+@pytest.mark.parametrize(("rows", "waits"), [(3, 1), (5, 0)])
+def test_labels_that_could_be_positions_wait_once(device, rows, waits):
+    """Only a model that needs interception has its inputs looked at."""
+
+    def forward(m, x, y):
+        return F.cross_entropy((x * m.weight).mean(1), y, reduction="none")
+
+    model, x = with_weight(forward, 4).to(device), torch.randn(3, rows, 4, device=device)
+    y = torch.tensor([0, 2, 1], device=device)
+    assert waits_of(stepper(model, lambda m: m(x, y))).total() == waits
+
+
+@pytest.mark.parametrize("waits", [0, 1])
+def test_loss_backward_waits_only_for_the_mean_of_a_cross_entropy(device, waits):
+    model, x = mlp(4, 8, 2).to(device), torch.randn(3, 4, device=device)
+    y, (_, optimizer) = torch.tensor([0, 1, 1], device=device), private(model)
+
+    def step():
+        losses = F.cross_entropy(model(x), y, reduction="mean" if waits else "none")
+        (losses if waits else losses.mean()).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    assert waits_of(step).total() == waits
+
+
+def test_sums_behind_16_bit_gradients(device):
+    model, ids = every_layer().to(device, torch.bfloat16), torch.randint(11, (3, 6), device=device)
+    clipper, optimizer = private(model)
+
+    def step():
+        for _ in range(2):
+            clipper.backward(wavy_losses(model, ids))
+        optimizer.step()
+        optimizer.zero_grad(set_to_none=False)
+
+    assert not waits_of(step)
