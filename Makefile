@@ -43,7 +43,8 @@ compile-check-oldest: $(OLDEST)/.ready
 test-oldest: $(OLDEST)/.ready $(VENV)/.dev
 	OMP_NUM_THREADS=1 $(OLDEST)/bin/python -m pytest -q --cases-each 12 \
 		tests/kernels/triton tests/clipping tests/nn tests/privacy tests/test_clipper.py \
-		tests/test_steps.py --ignore tests/privacy/test_accountant.py
+		tests/test_steps.py tests/cuda/test_simulated.py::test_small_models \
+		--ignore tests/privacy/test_accountant.py
 
 # Installs nothing, so that it works offline with the packages at hand.
 gpu-report:

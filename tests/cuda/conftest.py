@@ -1,4 +1,4 @@
-"""These tests run on a real card or under `--simulate-cuda`. Elsewhere one test starts the latter."""
+"""These tests run on a real card or under `--simulate-cuda`, which test_simulated.py starts."""
 
 import warnings
 
