@@ -63,7 +63,7 @@ def test_info_lists_the_cuda_kernels_that_were_built(run, backend, monkeypatch):
     monkeypatch.setattr(native, "has_cuda", lambda: True)
     monkeypatch.setenv("FASTDP_BACKEND", backend)
     listed = re.findall(r"(\w+) (?:native, )?torch native, ", run("info")[1])
-    assert set(listed) == built and len(built) > 1
+    assert set(listed) == built | {"grouped_ghost_norms"} and len(built) > 1
 
 
 def test_info_follows_the_pinned_backend(run, no_native, monkeypatch):

@@ -25,9 +25,10 @@ KERNELS: dict[str, Kernel] = {
 }
 KERNELS["grouped_ghost_norms"] = layer_by_layer.ghost_norms(KERNELS["linear_ghost_norms"])
 KERNELS["grouped_clipped_sums"] = layer_by_layer.clipped_sums(KERNELS["linear_clipped_sum"])
-# Those of csrc/cuda/api.h. The others accept CPU tensors only.
+# Those of csrc/cuda/api.h, and the list op that is made of one. The others take CPU tensors only.
 CUDA_KERNELS = (
     "linear_ghost_norms",
+    "grouped_ghost_norms",
     "conv_sample_grads",
     "kept_norms",
     "kept_clipped_sums",
