@@ -4,7 +4,7 @@ Its output is each sample's summed loss. So its gradients are known in the forwa
 number for each sample, and only the clipped sum has to compute the logits again.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -183,7 +183,7 @@ class _Loss(torch.autograd.Function):
                 summaries.append((linear.squared_norms(), linear.magnitudes(), columns))
                 del linear
             del grads
-        by_field = (
+        by_field: tuple[Sequence[Any], ...] = (
             input_grads,
             bias_grads,
             *(zip(*summaries, strict=True) if summaries else [()] * 3),

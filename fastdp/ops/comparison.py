@@ -16,8 +16,8 @@ from fastdp.ops.signatures import Arguments, tensors_in
 # what fp32 sums of thousands of terms lose, and below one rounding to TF32 or 16 bits.
 _FP32 = 1e-4
 _TF32 = 2.0**-9
-# Gradients that are kept in bf16 are as exact as autocast's own: one rounding, of about 2e-3. cuBLAS
-# may also add the parts of a long product in bf16, as it does for those.
+# Gradients that are kept in bf16 are as exact as autocast's own: one rounding, of about 2e-3.
+# cuBLAS may also add the parts of a long product in bf16, as it does for those.
 _KEPT_IN_BF16 = 2.0**-8
 # Tensor cores truncate as they add, so their error grows in step with a sample's rows.
 _EACH_ROW = 2.0**-25

@@ -91,7 +91,7 @@ def _for_lists(together: Callable[..., Any], apart: Kernel) -> Kernel:
         return fit(*args) and has_large_tiles(architecture(args[0][0].device))
 
     def is_short(*args: Any) -> bool:
-        return fit(*args) and all(packs_samples(*a.shape[:2], half=True) for a in args[0])
+        return fit(*args) and all(packs_samples(len(a), a.shape[1], half=True) for a in args[0])
 
     variants = (
         ("with other tiles", Kernel(functools.partial(together, other=True), has_other_tiles)),

@@ -93,8 +93,9 @@ def _horner_plan(factors: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     return plan
 
 
-def _is_writable(out: Tensor) -> bool:
-    return out.is_contiguous() and out.data_ptr() % alignment.BYTES == 0
+def _takes_a_sum(out: Tensor, shape: tuple[int, int]) -> bool:
+    """Whether the kernel can add a sum of this padded shape straight into `out`."""
+    return out.shape == shape and out.is_contiguous() and out.data_ptr() % alignment.BYTES == 0
 
 
 def grouped_clipped_sums(
@@ -115,11 +116,13 @@ def grouped_clipped_sums(
         longest = max(activations[layer].shape[1] for layer in layers)
         splits, entries = configs.horner_splits(B, longest, sum(counts)), []
         for layer, shape in zip(layers, shapes, strict=True):
-            a, g, out = activations[layer], output_grads[layer], outs and outs[layer]
-            add = isinstance(out, Tensor) and splits == 1 and out.shape == shape
-            add = add and _is_writable(out)
-            sums[layer] = out if add else factors.new_empty((splits,) * (splits > 1) + shape)
-            entries.append((*operand(a), *operand(g), a.shape[1], sums[layer].data_ptr(), int(add)))
+            a, g, out = activations[layer], output_grads[layer], outs[layer] if outs else None
+            if out is not None and splits == 1 and _takes_a_sum(out, shape):
+                total = out
+            else:
+                total = factors.new_empty((splits,) * (splits > 1) + shape)
+            sums[layer] = total
+            entries.append((*operand(a), *operand(g), a.shape[1], total.data_ptr(), total is out))
         table = tensor_table(entries, [splits * count for count in counts], device)
         launch(
             "horner.clipped_sums", splits * sum(counts), device, table, len(layers), like, *plan,

@@ -76,7 +76,8 @@ def kept_clipped_sums(
     grads: list[Tensor], factors: Tensor, outs: list[Tensor] | None
 ) -> list[Tensor]:
     flats, sums, launches = [], [], defaultdict(list)
-    for grad, out in zip(grads, outs or [None] * len(grads), strict=True):
+    for i, grad in enumerate(grads):
+        out = outs[i] if outs else None
         flat, (total, taps) = _rows(grad, _memory_order(grad)), _destination(grad, out, factors)
         size, address = flat.shape[1], total.data_ptr()
         aligned = _takes_vectors(flat) and size % 8 == 0 and address % alignment.BYTES == 0

@@ -27,6 +27,6 @@ def linear_sample_grads(a: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def linear_clipped_sum(a: Tensor, g: Tensor, factors: Tensor, out: Tensor | None) -> Tensor:
-    if grouped.fits(a, g) and not configs.packs_samples(*a.shape[:2], half=True):
+    if grouped.fits(a, g) and not configs.packs_samples(len(a), a.shape[1], half=True):
         return grouped.grouped_clipped_sums([a], [g], factors, None if out is None else [out])[0]
     return factored.clipped_sum(_layer(a, g), factors, (g.shape[2], a.shape[2]), out)

@@ -51,7 +51,8 @@ def row_norm_backward(
         _rows(dx), *sums, T, share, d, float(eps),
         CENTRED=centred, HEIGHT=block.height, WIDTH=block.width, num_warps=block.warps,
     )  # fmt: skip
-    return dx, *(sums.sum(2) if splits > 1 else sums.squeeze(2))
+    weight_grads, bias_grads = sums.sum(2) if splits > 1 else sums.squeeze(2)
+    return dx, weight_grads, bias_grads
 
 
 def group_norm_backward(
