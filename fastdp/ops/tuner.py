@@ -116,7 +116,7 @@ class Tuner:
             # Backends round differently, so a choice by timing would not repeat in another run.
             return next(iter(kernels))
         real = (miniature.with_fewer_samples(name, args, limit) for limit in TIMED_ELEMENT_LIMITS)
-        race = functools.partial(self._seconds, name, device, kernels)
+        race = functools.partial(self._race, name, device, kernels)
         seconds = _first_that_fits(race, itertools.chain(real, small()))
         return min(seconds, key=seconds.__getitem__)
 
@@ -135,10 +135,10 @@ class Tuner:
             if not (error := compare.error(results)) <= 1:
                 self._drop(name, backend, device, comparison.describe(error))
 
-    def _seconds(
+    def _race(
         self, name: str, device: torch.device, kernels: Kernels, form: Any
     ) -> dict[str, float]:
-        """The least time of some rounds, which sheds noise."""
+        """Warms the kernels up on arguments of this form, and times those that run."""
         args = synthetic.like(name, form, device)
         for backend, kernel in self._left(name, device, kernels).items():
             # These sizes may need a compilation of their own, which can fail.
@@ -148,7 +148,13 @@ class Tuner:
                 if backend == REFERENCE or isinstance(failure, torch.OutOfMemoryError):
                     raise
                 self._drop(name, backend, device, failure)
-        best, spent = dict.fromkeys(self._left(name, device, kernels), math.inf), 0.0
+        return self._seconds(device, self._left(name, device, kernels), args)
+
+    def _seconds(
+        self, device: torch.device, kernels: Kernels, args: Sequence[Any]
+    ) -> dict[str, float]:
+        """The least time of some rounds, which sheds noise."""
+        best, spent = dict.fromkeys(kernels, math.inf), 0.0
         for _ in range(_ROUNDS):
             for backend in best:
                 seconds = self._timed(device, kernels[backend], args)
