@@ -1,6 +1,6 @@
 """Calls, on meta tensors, that between them reach every shipped configuration."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fastdp.kernels.geometry import ConvGeometry
 from fastdp.kernels.triton import KERNELS, configs
-from fastdp.kernels.triton.launch import Launch, recording
+from fastdp.kernels.triton.launch import Launch, assuming, recording
 
 # A kernel's name, a label, and the kernel's arguments.
 Call = tuple[str, str, tuple[Any, ...]]
@@ -19,17 +19,17 @@ ODD = 50_257
 _B = 32
 
 
-def _meta(dtype: torch.dtype, *shape: int) -> Tensor:
+def meta(dtype: torch.dtype, *shape: int) -> Tensor:
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
 def _linear(dtype: torch.dtype, T: int, d: int, p: int) -> Iterator[Call]:
-    a, g, label = _meta(dtype, _B, T, d), _meta(dtype, _B, T, p), f"T={T} d={d} p={p}"
+    a, g, label = meta(dtype, _B, T, d), meta(dtype, _B, T, p), f"T={T} d={d} p={p}"
     yield "linear_ghost_norms", label, (a, g)
-    yield "linear_clipped_sum", label, (a, g, _meta(torch.float, _B), _meta(torch.float, p, d))
+    yield "linear_clipped_sum", label, (a, g, meta(torch.float, _B), meta(torch.float, p, d))
     if T > 1:
         yield "linear_sample_grads", label, (a, g)
-        mask = _meta(torch.bool if T <= 16 else dtype, p, d) if p == ODD else None
+        mask = meta(torch.bool if T <= 16 else dtype, p, d) if p == ODD else None
         yield "linear_stream_norms", label, (a, g, mask)
 
 
@@ -38,38 +38,49 @@ def _conv(
 ) -> list[Call]:
     ones = (1,) * len(size)
     geometry = ConvGeometry((3,) * len(size), ones, ones, ones, groups)
-    x = _meta(dtype, _B, channels, *size)
+    x = meta(dtype, _B, channels, *size)
     if last:
         x = x.movedim(1, -1).contiguous().movedim(-1, 1)
     label = f"{list(x.shape[1:])} groups={groups} channels {'last' if last else 'first'}"
     return [
         ("conv_ghost_norms", label, (x, x, geometry)),
         ("conv_sample_grads", label, (x, x, geometry)),
-        ("conv_clipped_sum", label, (x, x, geometry, _meta(torch.float, _B), None)),
+        ("conv_clipped_sum", label, (x, x, geometry, meta(torch.float, _B), None)),
     ]
 
 
+def _patches(dtype: torch.dtype, channels: int, size: tuple[int, ...], last: bool) -> list[Call]:
+    _, label, args = _conv(dtype, channels, size, last)[0]
+    return [("conv_rows", label, args), ("conv_kept_grads", label, args)]
+
+
+def _grouped(dtype: torch.dtype, T: int, d: int, p: int) -> Iterator[Call]:
+    a, g, label = [meta(dtype, _B, T, d)], [meta(dtype, _B, T, p)], f"T={T} d={d} p={p}"
+    yield "grouped_ghost_norms", label, (a, g, [True])
+    yield "grouped_clipped_sums", label, (a, g, meta(torch.float, _B), None)
+
+
 def _row_norm(dtype: torch.dtype, d: int, centred: bool = True) -> Call:
-    x, label = _meta(dtype, _B, 512, d), f"{'LayerNorm' if centred else 'RMSNorm'} d={d}"
-    return "row_norm_backward", label, (x, x, _meta(dtype, d), 1e-5, centred)
+    x, label = meta(dtype, _B, 512, d), f"{'LayerNorm' if centred else 'RMSNorm'} d={d}"
+    return "row_norm_backward", label, (x, x, meta(dtype, d), 1e-5, centred)
 
 
 def _group_norm(dtype: torch.dtype, channels: int, pixels: int) -> Call:
-    x, weight = _meta(dtype, _B, 8 * channels, pixels), _meta(dtype, 8 * channels)
+    x, weight = meta(dtype, _B, 8 * channels, pixels), meta(dtype, 8 * channels)
     return "group_norm_backward", f"group={channels}×{pixels}", (x, x, weight, 8, 1e-5)
 
 
 def _embedding(dtype: torch.dtype, d: int) -> Iterator[Call]:
-    ids, g = _meta(torch.int64, _B, 512), _meta(dtype, _B, 512, d)
+    ids, g = meta(torch.int64, _B, 512), meta(dtype, _B, 512, d)
     yield "embedding_norms", f"d={d}", (ids, g, -1)
-    yield "embedding_clipped_sum", f"d={d}", (ids, g, ODD, -1, _meta(torch.float, _B), None)
+    yield "embedding_clipped_sum", f"d={d}", (ids, g, ODD, -1, meta(torch.float, _B), None)
 
 
 def _many_tensors(dtype: torch.dtype) -> Iterator[Call]:
     """Their sizes are in a table, so one binary serves them all."""
-    grads, label = [_meta(dtype, _B, 768), _meta(dtype, _B, ODD)], f"sizes=768,{ODD}"
+    grads, label = [meta(dtype, _B, 768), meta(dtype, _B, ODD)], f"sizes=768,{ODD}"
     yield "kept_norms", label, (grads,)
-    yield "kept_clipped_sums", label, (grads, _meta(torch.float, _B), None)
+    yield "kept_clipped_sums", label, (grads, meta(torch.float, _B), None)
     yield "add_noise", label, ([grad[0] for grad in grads], 1.0, 1.0, [0] * 8, 0, 0)
 
 
@@ -85,13 +96,21 @@ def _with_matrix_products(dtype: torch.dtype) -> Iterator[Call]:
     yield from _conv(dtype, 512, (2, 2))[2:]
 
 
+def _on_aligned_rows(dtype: torch.dtype) -> Iterator[Call]:
+    """What only 16-bit operands take, where `model_cases` does not reach."""
+    yield from _patches(dtype, 1001, (101,), last=False)
+    yield from _patches(dtype, 64, (14, 14), last=True)
+    yield from _patches(dtype, 35, (5, 7, 9), last=False)
+
+
 def _without_matrix_products(dtype: torch.dtype) -> Iterator[Call]:
     yield from (_row_norm(dtype, block.width - 1) for block in configs.ROW_BLOCKS)
-    yield from (_group_norm(dtype, b.height, b.width - 1) for b in configs.GROUP_BLOCKS)
+    # One piece with each number of warps, the largest groups that fit, and then two passes.
+    for channels, pixels in ((3, 255), (63, 63), (2, 4095), (16, 1024), (32, 784), (2, ODD)):
+        yield _group_norm(dtype, channels, pixels)
     yield _row_norm(dtype, 4096, centred=False)
     yield _row_norm(dtype, ODD)
     yield _row_norm(dtype, 8192, centred=False)
-    yield _group_norm(dtype, 2, ODD)
     yield from _embedding(dtype, ODD)
     yield from _many_tensors(dtype)
 
@@ -100,7 +119,9 @@ def _common(dtype: torch.dtype) -> Iterator[Call]:
     """Every kernel at an ordinary size."""
     yield from _linear(dtype, 1, 768, 3072)
     yield from _linear(dtype, 512, 768, 3072)
+    yield from _grouped(dtype, 197, 768, 3072)
     yield from _conv(dtype, 64, (14, 14))
+    yield from _patches(dtype, 64, (14, 14), last=False)
     yield _row_norm(dtype, 768)
     yield _group_norm(dtype, 4, 784)
     yield from _embedding(dtype, 768)
@@ -112,6 +133,7 @@ def _sizes_of_one(dtype: torch.dtype) -> Iterator[Call]:
     yield from _linear(dtype, 1, 1, 1)
     yield from _linear(dtype, 16, 1, 1)
     yield from _conv(dtype, 1, (1,))
+    yield from _patches(dtype, 1, (1,), last=False)
     yield _row_norm(dtype, 1)
     yield _group_norm(dtype, 1, 1)
     yield from _embedding(dtype, 1)
@@ -119,26 +141,32 @@ def _sizes_of_one(dtype: torch.dtype) -> Iterator[Call]:
 
 # fp16 shares bf16's configurations, and TF32 changes matrix products only.
 _CASES = {
-    "bf16": (_with_matrix_products, _without_matrix_products),
+    "bf16": (_with_matrix_products, _on_aligned_rows, _without_matrix_products),
     "fp16": (_common, _sizes_of_one),
     "fp32": (_with_matrix_products, _without_matrix_products),
     "tf32": (_with_matrix_products,),
 }
 
 
-def launches(dtype: str) -> list[tuple[str, Launch]]:
+def record(calls: Iterable[Call], architecture: int = 90) -> list[tuple[str, Launch]]:
+    """What the calls launch, each with a label, through every variant that the tuner would try."""
+    found = []
+    with assuming(architecture):
+        for name, label, args in calls:
+            for variant, kernel in KERNELS[name].accepting(name, *args).items():
+                with recording() as recorded:
+                    kernel.run(*args)
+                found += [(f"{variant} {label}", launch) for launch in recorded]
+    return found
+
+
+def launches(dtype: str, architecture: int = 90) -> list[tuple[str, Launch]]:
     """What the calls for one of `DTYPES` launch, each with a label."""
     backends: Any = torch.backends
     matmul, conv = backends.cuda.matmul, backends.cudnn.conv
     before = matmul.fp32_precision, conv.fp32_precision
     matmul.fp32_precision = conv.fp32_precision = "tf32" if dtype == "tf32" else "ieee"
-    found = []
     try:
-        for calls in _CASES[dtype]:
-            for name, label, args in calls(DTYPES[dtype]):
-                with recording() as recorded:
-                    KERNELS[name].run(*args)
-                found += [(f"{name} {label}", launch) for launch in recorded]
+        return record((call for case in _CASES[dtype] for call in case(DTYPES[dtype])), architecture)
     finally:
         matmul.fp32_precision, conv.fp32_precision = before
-    return found

@@ -1,18 +1,25 @@
 """Compiles what the launchers would launch, for a GPU that need not be present."""
 
-import re
-import subprocess
-import tempfile
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from fastdp.errors import FastDPError
-from fastdp.kernels.triton import compile_cases
+from fastdp.kernels.triton import compile_cases, machine_code, model_cases
 from fastdp.kernels.triton.launch import Launch, device_function
+from fastdp.kernels.triton.machine_code import HotLoop, MachineCode
 
 # The most shared memory that one program may ask for.
 SHARED_BYTES = {"sm_80": 166_912, "sm_89": 101_376, "sm_90": 232_448, "sm_100": 232_448}
 _INSTRUCTIONS = {"tcgen05.mma": "tcgen05", "wgmma.mma_async": "wgmma", "mma.sync": "mma"}
+
+
+class Case(NamedTuple):
+    """A launch to compile. One that is `strict` also fails on what would only make it slow."""
+
+    launch: Launch
+    label: str
+    dtype: str
+    strict: bool
 
 
 class CompiledKernel(NamedTuple):
@@ -24,21 +31,36 @@ class CompiledKernel(NamedTuple):
     shared_bytes: int
     instruction: str
     problem: str | None
+    strict: bool = False
+    loops: tuple[HotLoop, ...] = ()
+    narrowest_load: int = 0  # In bytes, of the whole kernel, in a loop or not.
+
+
+def _bound(launch: Launch, arch: str) -> tuple[Any, Any, Any]:
+    """The function, the backend, and the arguments as Triton's own launcher specialises them."""
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import make_backend
+    from triton.runtime.jit import create_function_from_signature
+
+    function = device_function(launch.name)
+    backend = make_backend(GPUTarget("cuda", int(arch[3:]), 32))
+    bind = create_function_from_signature(function.signature, function.params, backend)
+    return function, backend, bind(*launch.args, **launch.options)
+
+
+def specialisation(launch: Launch, arch: str) -> str:
+    """Launches for which this is equal run the same binary."""
+    _, _, (_, arguments, options) = _bound(launch, arch)
+    return f"{launch.name} {arguments} {sorted(options.items())}"
 
 
 def _compile(launch: Launch, arch: str) -> Any:
-    """Specialises the arguments as Triton's own launcher does."""
     import triton
-    from triton.backends.compiler import GPUTarget
-    from triton.compiler import ASTSource, make_backend
-    from triton.runtime.jit import create_function_from_signature
+    from triton.compiler import ASTSource
 
-    function, target = device_function(launch.name), GPUTarget("cuda", int(arch[3:]), 32)
-    backend = make_backend(target)
-    bind = create_function_from_signature(function.signature, function.params, backend)
-    bound = bind(*launch.args, **launch.options)
+    function, backend, bound = _bound(launch, arch)
     options, *source = function._pack_args(backend, dict(launch.options), *bound)
-    return triton.compile(ASTSource(function, *source), target=target, options=options.__dict__)
+    return triton.compile(ASTSource(function, *source), backend.target, options.__dict__)
 
 
 def _cause(error: BaseException) -> str:
@@ -48,38 +70,61 @@ def _cause(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[-200:]}"
 
 
-def inspect(launch: Launch, label: str, dtype: str, arch: str) -> CompiledKernel:
-    import triton
+def _slowdowns(code: MachineCode, multiplies: bool) -> Iterator[str]:
+    for warning in code.warnings:
+        yield f"ptxas serialises its matrix instructions ({warning})"
+    if narrow := [loop.load_bytes for loop in code.loops if 0 < loop.load_bytes <= 2]:
+        yield f"a loop makes {min(narrow)}-byte loads"
+    products = [loop for loop in code.loops if loop.matrix]
+    if not all(loop.pipelined for loop in products):
+        yield "a matrix loop is not pipelined"
+    if multiplies and not products:
+        yield "no loop feeds its matrix instructions"
 
+
+def inspect(
+    launch: Launch, label: str, dtype: str, arch: str, strict: bool = False
+) -> CompiledKernel:
+    """Compiles one launch, and reads its machine code."""
     try:
         binary = _compile(launch, arch)
     except Exception as error:
-        return CompiledKernel(launch.name, label, dtype, 0, 0, 0, "none", f"fails: {_cause(error)}")
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(binary.asm["cubin"])
-        file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
-        usage = dict(re.findall(r"(\w+):(\d+)", subprocess.check_output(command, text=True)))
-    spill, shared = int(usage["STACK"]), binary.metadata.shared
+        failure = f"fails: {_cause(error)}"
+        return CompiledKernel(launch.name, label, dtype, 0, 0, 0, "none", failure, strict)
+    code, ptx, shared = machine_code.read(binary), binary.asm["ptx"], binary.metadata.shared
+    used = next((name for op, name in _INSTRUCTIONS.items() if op in ptx), "none")
     # Reducing a large angle for sin and cos takes a table on the stack, which is no spill.
-    if "cudart_i2opi_f" in binary.asm["ptx"] and spill <= 32:
-        spill = 0
-    problem = f"spills {spill} bytes" if spill else None
+    spill = 0 if "cudart_i2opi_f" in ptx and code.stack_bytes <= 32 else code.stack_bytes
+    problems = [f"spills {spill} bytes"] if spill else []
     if shared > SHARED_BYTES[arch]:
-        problem = f"needs {shared} bytes of shared memory, over {SHARED_BYTES[arch]}"
-    used = next((name for op, name in _INSTRUCTIONS.items() if op in binary.asm["ptx"]), "none")
-    registers = int(usage["REG"])
-    return CompiledKernel(launch.name, label, dtype, registers, spill, shared, used, problem)
+        problems.append(f"needs {shared} bytes of shared memory, over {SHARED_BYTES[arch]}")
+    if strict:
+        problems += _slowdowns(code, used != "none")
+    return CompiledKernel(
+        launch.name, label, dtype, code.registers, spill, shared, used, "; ".join(problems) or None,
+        strict, tuple(code.loops), code.narrowest_load,
+    )  # fmt: skip
 
 
-def compile_all(arch: str) -> Iterator[CompiledKernel]:
-    """One row for each launch of `compile_cases`; its `problem` is None if all is well."""
+def cases(arch: str) -> dict[str, Case]:
+    """By `specialisation`, the first launch of each binary. The models' come first, and are strict."""
     if arch not in SHARED_BYTES:
         raise ValueError(f"arch must be one of {', '.join(SHARED_BYTES)}; got {arch!r}")
     import triton
 
     if triton.knobs.runtime.interpret:
         raise FastDPError("Triton cannot compile while it interprets. Unset TRITON_INTERPRET.")
-    for dtype in compile_cases.DTYPES:
-        for label, launch in compile_cases.launches(dtype):
-            yield inspect(launch, label, dtype, arch)
+    number = int(arch[3:])
+    groups = [("bf16", True, compile_cases.record(model_cases.calls(), number))]
+    groups += [(name, False, compile_cases.launches(name, number)) for name in compile_cases.DTYPES]
+    found: dict[str, Case] = {}
+    for dtype, strict, launches in groups:
+        for label, launch in launches:
+            found.setdefault(specialisation(launch, arch), Case(launch, label, dtype, strict))
+    return found
+
+
+def compile_all(arch: str) -> Iterator[CompiledKernel]:
+    """One row for each of the `cases`; its `problem` is None if all is well."""
+    for launch, label, dtype, strict in cases(arch).values():
+        yield inspect(launch, label, dtype, arch, strict)

@@ -45,6 +45,7 @@ class MachineCode(NamedTuple):
     stack_bytes: int
     loops: list[HotLoop]
     warnings: list[str]  # ptxas's, that it has serialised the matrix instructions.
+    narrowest_load: int = 0
 
 
 def _opcode(instruction: str) -> str:
