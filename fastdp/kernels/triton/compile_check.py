@@ -1,6 +1,6 @@
 """Compiles what the launchers would launch, for a GPU that need not be present."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from fastdp.errors import FastDPError
@@ -11,6 +11,8 @@ from fastdp.kernels.triton.machine_code import HotLoop, MachineCode
 # The most shared memory that one program may ask for.
 SHARED_BYTES = {"sm_80": 166_912, "sm_89": 101_376, "sm_90": 232_448, "sm_100": 232_448}
 _INSTRUCTIONS = {"tcgen05.mma": "tcgen05", "wgmma.mma_async": "wgmma", "mma.sync": "mma"}
+# Binaries that are disassembled together.
+_BATCH = 32
 
 
 class Case(NamedTuple):
@@ -33,7 +35,7 @@ class CompiledKernel(NamedTuple):
     problem: str | None
     strict: bool = False
     loops: tuple[HotLoop, ...] = ()
-    narrowest_load: int = 0  # In bytes, of the whole kernel, in a loop or not.
+    notes: tuple[str, ...] = ()  # What may slow it down, but is no problem.
 
 
 def _bound(launch: Launch, arch: str) -> tuple[Any, Any, Any]:
@@ -73,41 +75,49 @@ def _cause(error: BaseException) -> str:
 def _slowdowns(code: MachineCode, multiplies: bool) -> Iterator[str]:
     for warning in code.warnings:
         yield f"ptxas serialises its matrix instructions ({warning})"
-    if narrow := [loop.load_bytes for loop in code.loops if 0 < loop.load_bytes <= 2]:
-        yield f"a loop makes {min(narrow)}-byte loads"
+    if (narrowest := min((n for loop in code.loops for n in loop.load_bytes), default=4)) < 4:
+        yield f"a loop makes {narrowest}-byte loads"
     products = [loop for loop in code.loops if loop.matrix]
     if not all(loop.pipelined for loop in products):
         yield "a matrix loop is not pipelined"
     if multiplies and not products:
+        # Also what would happen if a new compiler wrote its loops in a way that is not recognised.
         yield "no loop feeds its matrix instructions"
 
 
-def inspect(
-    launch: Launch, label: str, dtype: str, arch: str, strict: bool = False
-) -> CompiledKernel:
-    """Compiles one launch, and reads its machine code."""
-    try:
-        binary = _compile(launch, arch)
-    except Exception as error:
-        failure = f"fails: {_cause(error)}"
-        return CompiledKernel(launch.name, label, dtype, 0, 0, 0, "none", failure, strict)
-    code, ptx, shared = machine_code.read(binary), binary.asm["ptx"], binary.metadata.shared
+def _judge(case: Case, binary: Any, code: MachineCode, arch: str) -> CompiledKernel:
+    ptx, shared = binary.asm["ptx"], binary.metadata.shared
     used = next((name for op, name in _INSTRUCTIONS.items() if op in ptx), "none")
     # Reducing a large angle for sin and cos takes a table on the stack, which is no spill.
     spill = 0 if "cudart_i2opi_f" in ptx and code.stack_bytes <= 32 else code.stack_bytes
-    problems = [f"spills {spill} bytes"] if spill else []
+    problems, notes = [f"spills {spill} bytes"] if spill else [], list[str]()
     if shared > SHARED_BYTES[arch]:
         problems.append(f"needs {shared} bytes of shared memory, over {SHARED_BYTES[arch]}")
-    if strict:
-        problems += _slowdowns(code, used != "none")
+    (problems if case.strict else notes).extend(_slowdowns(code, used != "none"))
+    if 2 in code.load_bytes and not any(2 in loop.load_bytes for loop in code.loops):
+        notes.append("2-byte loads outside its loops" if code.loops else "no loop, 2-byte loads")
     return CompiledKernel(
-        launch.name, label, dtype, code.registers, spill, shared, used, "; ".join(problems) or None,
-        strict, tuple(code.loops), code.narrowest_load,
+        case.launch.name, case.label, case.dtype, code.registers, spill, shared, used,
+        "; ".join(problems) or None, case.strict, code.loops, tuple(notes),
     )  # fmt: skip
 
 
+def inspect(batch: Sequence[Case], arch: str) -> list[CompiledKernel]:
+    """Compiles each case, and reads its machine code."""
+    rows, binaries = {}, {}
+    for i, (launch, label, dtype, strict) in enumerate(batch):
+        try:
+            binaries[i] = _compile(launch, arch)
+        except Exception as error:
+            failure = f"fails: {_cause(error)}"
+            rows[i] = CompiledKernel(launch.name, label, dtype, 0, 0, 0, "none", failure, strict)
+    for i, code in zip(binaries, machine_code.read(list(binaries.values())), strict=True):
+        rows[i] = _judge(batch[i], binaries[i], code, arch)
+    return [rows[i] for i in range(len(batch))]
+
+
 def cases(arch: str) -> dict[str, Case]:
-    """By `specialisation`, the first launch of each binary. The models' come first, and are strict."""
+    """The first launch of each binary, by `specialisation`. The models' are first, and strict."""
     if arch not in SHARED_BYTES:
         raise ValueError(f"arch must be one of {', '.join(SHARED_BYTES)}; got {arch!r}")
     import triton
@@ -126,5 +136,8 @@ def cases(arch: str) -> dict[str, Case]:
 
 def compile_all(arch: str) -> Iterator[CompiledKernel]:
     """One row for each of the `cases`; its `problem` is None if all is well."""
-    for launch, label, dtype, strict in cases(arch).values():
-        yield inspect(launch, label, dtype, arch, strict)
+    first, *others = cases(arch).values()
+    # A compiler that does not work shows at once.
+    yield from inspect([first], arch)
+    for start in range(0, len(others), _BATCH):
+        yield from inspect(others[start : start + _BATCH], arch)

@@ -1,20 +1,23 @@
 """Reads what decides a compiled kernel's speed: the loads, buffers and waits of its loops."""
 
 import math
-import os
 import re
-import subprocess
-import tempfile
-from pathlib import Path
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-# An address and an instruction of SASS, the GPU's machine code.
-Code = list[tuple[int, str]]
+from fastdp.kernels.triton import disassembly
+from fastdp.kernels.triton.disassembly import Code
 
 _MATRIX = re.compile(r"HGMMA|HMMA|UTC\w*MMA")
 _ARITHMETIC = re.compile(r"FFMA|FADD|FMUL|HFMA2|HADD2")
-_LOAD = re.compile(r"(LDG|LDGSTS|UTMALDG)(\.|$)")
+# Into registers, into shared memory by cp.async, and into shared memory by TMA.
+_DIRECT, _COPY, _TMA = "LDG", "LDGSTS", "UTMALDG"
 _BYTES = {"U8": 1, "S8": 1, "U16": 2, "S16": 2, "64": 8, "128": 16, "256": 32}
+_WAITS = {
+    "barrier": re.compile(r"SYNCS\.PHASECHK"),
+    "copies": re.compile(r"DEPBAR\.LE SB0, 0x(\w+)"),
+    "wgmma": re.compile(r"WARPGROUP\.DEPBAR.*0x(\w+)"),
+}
 
 
 class HotLoop(NamedTuple):
@@ -22,53 +25,72 @@ class HotLoop(NamedTuple):
 
     matrix: bool  # Whether it runs on tensor cores.
     tma: bool
-    load_bytes: int  # Of the narrowest load, or 0 if TMA makes them all. See `_load_bytes`.
-    asynchronous: bool  # Whether loads go to shared memory without being waited for.
-    buffers: int  # How many tiles of an operand can be on their way or in use.
-    # For each wait that every step makes, how many matrix instructions may stay in flight.
-    waits: tuple[int, ...]
+    load_bytes: tuple[int, ...]  # Of each kind of load that TMA does not make, widest first.
+    # The fewest and the most tiles of an operand that can be on their way or in use. They differ
+    # where a kernel's loops do, since machine code does not say which buffers are whose.
+    buffers: tuple[int, int]
+    # What every step waits for: "barrier", or "copies(n)" or "wgmma(n)" with n groups in flight.
+    waits: tuple[str, ...]
 
     @property
     def pipelined(self) -> bool:
-        return self.asynchronous and self.buffers > 1
+        """Whether each operand's next tile is loaded while this one is used."""
+        return self.buffers[0] > 1
 
     def __str__(self) -> str:
-        loads = "TMA" if self.tma else f"{self.load_bytes}-byte loads"
-        waits = " and ".join(f"with {count} in flight" for count in self.waits)
-        buffers = f"{self.buffers} buffers" if self.buffers > 1 else "1 buffer"
+        loads = ["TMA"] * self.tma
+        if self.load_bytes:
+            loads.append(f"{'- and '.join(map(str, self.load_bytes))}-byte loads")
+        fewest, most = self.buffers
+        buffers = f"{f'{fewest} to ' * (fewest < most)}{most} buffer{'s' * (most > 1)}"
+        waits = f"waits for {' and '.join(self.waits)}" if self.waits else "no explicit wait"
         kind = "matrix" if self.matrix else "scalar"
-        return f"{kind} loop: {loads}, {buffers}, {f'waits {waits}' if waits else 'no wait'}"
+        return f"{kind} loop: {' and '.join(loads)}, {buffers}, {waits}"
 
 
 class MachineCode(NamedTuple):
     registers: int
     stack_bytes: int
-    loops: list[HotLoop]
-    warnings: list[str]  # ptxas's, that it has serialised the matrix instructions.
-    narrowest_load: int = 0
+    loops: tuple[HotLoop, ...]
+    warnings: tuple[str, ...]  # ptxas's, that it has serialised the matrix instructions.
+    load_bytes: tuple[int, ...]  # As a loop's, but of the whole kernel.
 
 
 def _opcode(instruction: str) -> str:
     return re.sub(r"^@!?U?P\w+\s+", "", instruction).split()[0]
 
 
-def _target(instruction: str) -> int | None:
-    found = re.search(r"BRA\S*\s.*?0x([0-9a-f]+)", instruction)
-    return int(found[1], 16) if found else None
+def _opcodes(code: Code) -> set[str]:
+    return {_opcode(instruction) for _, instruction in code}
+
+
+def _has(opcodes: Iterable[str], *kinds: str) -> bool:
+    return any(opcode.partition(".")[0] in kinds for opcode in opcodes)
+
+
+def _load_bytes(opcodes: Iterable[str], *kinds: str) -> tuple[int, ...]:
+    loads = [parts for opcode in opcodes if (parts := opcode.split("."))[0] in kinds]
+    sizes = {next((_BYTES[part] for part in parts if part in _BYTES), 4) for parts in loads}
+    return tuple(sorted(sizes, reverse=True))
+
+
+def _jumps(code: Code) -> list[tuple[int, int]]:
+    """From where, and to where."""
+    found = ((at, re.search(r"BRA\S*\s.*?0x([0-9a-f]+)", text)) for at, text in code if "BRA" in text)
+    return [(at, int(target[1], 16)) for at, target in found if target]
 
 
 def _loops(code: Code) -> list[Code]:
     """The innermost of the loops that load and compute."""
     # Past the last exit lie the retries of barriers, which jump back but are no loops.
-    end = max(address for address, instruction in code if _opcode(instruction) == "EXIT")
-    jumps = [(_target(instruction), address) for address, instruction in code]
+    end = max(address for address, text in code if "EXIT" in text)
     bodies = []
-    for start, stop in jumps:
-        if start is not None and start < stop < end:
+    for stop, start in _jumps(code):
+        if start < stop < end:
             body = [line for line in code if start <= line[0] <= stop]
-            opcodes = [_opcode(instruction) for _, instruction in body]
+            opcodes = _opcodes(body)
             computes = any(_MATRIX.match(op) or _ARITHMETIC.match(op) for op in opcodes)
-            if computes and any(map(_LOAD.match, opcodes)):
+            if computes and _has(opcodes, _DIRECT, _COPY, _TMA):
                 bodies.append(body)
 
     def holds(outer: Code, inner: Code) -> bool:
@@ -77,67 +99,47 @@ def _loops(code: Code) -> list[Code]:
     return [body for body in bodies if not any(holds(body, other) for other in bodies)]
 
 
-def _always_run(body: Code) -> list[str]:
-    """The instructions that no branch within the loop jumps over."""
-    jumps = [(address, _target(instruction)) for address, instruction in body]
-    skips = [(start, stop) for start, stop in jumps if stop and start < stop <= body[-1][0]]
-    return [text for address, text in body if not any(a < address < b for a, b in skips)]
+def _waits(body: Code) -> tuple[str, ...]:
+    """Leaves out those that a branch within the loop jumps over."""
+    skips = [(start, stop) for start, stop in _jumps(body) if start < stop <= body[-1][0]]
+    always = [text for address, text in body if not any(a < address < b for a, b in skips)]
+    found = ((name, wait.search(text)) for name, wait in _WAITS.items() for text in always)
+    names = (f"{name}({int(x[1], 16)})" if x.groups() else name for name, x in found if x)
+    return tuple(dict.fromkeys(names))
 
 
-def _load_bytes(opcodes: list[str]) -> int:
-    """Four-byte loads beside wider ones are of scalars, such as factors, and are left out."""
-    loads = [op.split(".") for op in opcodes if _LOAD.match(op) and not op.startswith("UTMA")]
-    sizes = {next((_BYTES[part] for part in parts if part in _BYTES), 4) for parts in loads}
-    if any(op.startswith("UTMALDG") for op in opcodes):
-        return min(sizes - {4}, default=0)
-    return min(sizes) if min(sizes) < 4 else max(sizes)
-
-
-def _buffers(ttgir: str) -> int:
-    """The shortest ring of operand tiles that the pipeliner has laid out in shared memory."""
-    rings = re.findall(r"local_alloc : \(\) -> !ttg\.memdesc<((?:\d+x){3,})(?:bf16|f16|f32)", ttgir)
-    shapes = [[int(size) for size in ring.split("x")[:-1]] for ring in rings]
+def _buffers(ttgir: str) -> tuple[int, int]:
+    """The shortest and the longest ring of operand tiles in shared memory, by Triton's own IR."""
+    pattern = r"local_alloc : \(\) -> !ttg\.memdesc<((?:\d+x){3,})(?:bf16|f16|f32)"
+    shapes = [[int(size) for size in ring.split("x")[:-1]] for ring in re.findall(pattern, ttgir)]
     # A ring of a few scalars is no operand.
-    return min((shape[0] for shape in shapes if math.prod(shape[1:]) >= 256), default=1)
+    rings = [shape[0] for shape in shapes if math.prod(shape[1:]) >= 256]
+    return min(rings, default=1), max(rings, default=1)
 
 
-def _describe(body: Code, buffers: int) -> HotLoop:
-    opcodes = [_opcode(instruction) for _, instruction in body]
-    asynchronous = any(op.startswith(("LDGSTS", "UTMALDG")) for op in opcodes)
-    waits = (re.search(r"WARPGROUP\.DEPBAR.*0x(\w+)", text) for text in _always_run(body))
-    return HotLoop(
-        matrix=any(map(_MATRIX.match, opcodes)),
-        tma=any(op.startswith("UTMALDG") for op in opcodes),
-        load_bytes=_load_bytes(opcodes),
-        asynchronous=asynchronous,
-        buffers=buffers if asynchronous else 1,
-        waits=tuple(sorted({int(found[1], 16) for found in waits if found})),
-    )
+def hot_loops(code: Code, ttgir: str) -> tuple[HotLoop, ...]:
+    """In the order of the code. `ttgir` is the IR that it was compiled from."""
+    loops, (fewest, most) = [], _buffers(ttgir)
+    for body in _loops(code):
+        opcodes = _opcodes(body)
+        if not _has(opcodes, _COPY, _TMA):
+            buffers = 1, 1
+        else:
+            # Beside asynchronous loads, a direct one of four bytes is of a scalar, such as a factor.
+            buffers = 1 if set(_load_bytes(opcodes, _DIRECT)) - {4} else fewest, most
+        matrix, sizes = any(map(_MATRIX.match, opcodes)), _load_bytes(opcodes, _DIRECT, _COPY)
+        loops.append(HotLoop(matrix, _has(opcodes, _TMA), sizes, buffers, _waits(body)))
+    return tuple(loops)
 
 
-def read(binary: Any) -> MachineCode:
-    """`binary` is what `triton.compile` returns."""
-    import triton
-
-    tools = triton.knobs.nvidia
-    # cuobjdump looks for nvdisasm on the path.
-    path = os.pathsep.join([str(Path(tools.nvdisasm.path).parent), os.environ.get("PATH", "")])
-    with tempfile.TemporaryDirectory() as folder:
-        cubin, ptx = Path(folder, "kernel.cubin"), Path(folder, "kernel.ptx")
-        cubin.write_bytes(binary.asm["cubin"])
-        command = [tools.cuobjdump.path, "-res-usage", "-sass", str(cubin)]
-        environment = os.environ | {"PATH": path}
-        text = subprocess.check_output(command, text=True, env=environment, stderr=subprocess.PIPE)
-        log = ""
-        if "wgmma" in binary.asm["ptx"]:
-            # Triton drops what ptxas prints, so it is run again.
-            ptx.write_text(binary.asm["ptx"])
-            command = [tools.ptxas.path, "-v", "--gpu-name=sm_90a", str(ptx), "-o", str(cubin)]
-            log = subprocess.check_output(command, text=True, stderr=subprocess.STDOUT)
-    usage = dict(re.findall(r"\b(REG|STACK):(\d+)", text))
-    lines = re.findall(r"/\*([0-9a-f]{4,})\*/\s+([^;]+);", text)
-    code = [(int(address, 16), instruction.strip()) for address, instruction in lines]
-    buffers = _buffers(binary.asm["ttgir"])
-    loops = [_describe(body, buffers) for body in _loops(code)]
-    warnings = sorted(set(re.findall(r"\((C75\d\d)\)[^\n]*serializ", log)))
-    return MachineCode(int(usage["REG"]), int(usage["STACK"]), loops, warnings)
+def read(binaries: Sequence[Any]) -> list[MachineCode]:
+    """`binaries` are what `triton.compile` returns, all for one architecture."""
+    return [
+        MachineCode(
+            *disassembly.registers_and_stack(binary),
+            hot_loops(code, binary.asm["ttgir"]),
+            disassembly.serialisation_warnings(binary),
+            _load_bytes(_opcodes(code), _DIRECT, _COPY),
+        )
+        for binary, code in zip(binaries, disassembly.instructions(binaries), strict=True)
+    ]

@@ -1,6 +1,6 @@
 """The calls, on meta tensors, that a bf16 step of each benchmarked GPU model makes to the kernels.
 
-Layers are listed with every route that they could take, so that the planner may change its mind.
+A linear layer is listed with both routes, ghost and keep, whichever the planner gives it.
 """
 
 from collections.abc import Iterator, Sequence
@@ -62,9 +62,12 @@ def _conv(B: int, side: int, channels: int, p: int, size: int, stride: int) -> I
     if channels == 3 and size == stride:
         # The gradient of a patch embedding comes from a transformer, with its channels last.
         g = g.contiguous(memory_format=torch.channels_last)
-    yield "conv_rows", label, (x, g, geometry)
-    yield "conv_kept_grads", label, (x, g, geometry)
-    yield from _linear(B, g.shape[2:].numel(), channels * geometry.taps, p)
+    if (T := g.shape[2:].numel()) <= 14 * 14:
+        yield "conv_rows", label, (x, g, geometry)
+        yield from _linear(B, T, channels * geometry.taps, p)
+    else:
+        yield "conv_kept_grads", label, (x, g, geometry)
+        yield from _kept(meta(_HALF, B, p, size, size, channels).movedim(-1, 2))
 
 
 def _group_norm(B: int, side: int, channels: int) -> Iterator[Call]:
@@ -79,6 +82,7 @@ def _transformer(B: int, T: int, d: int, attention: Sequence[int]) -> Iterator[C
     for inputs, outputs in (*((d, p) for p in attention), (d, d), (d, 4 * d), (4 * d, d)):
         yield from _linear(B, T, inputs, outputs)
     yield from _row_norm(B, T, d, centred=True)
+    yield "clip_factors", f"B={B}", (meta(torch.float, 148, B), 1.0)
     yield "add_noise", "in fp32", ([meta(torch.float, d * d)], 1.0, 1.0, [0] * 8, 0, 0)
 
 
