@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from collections import Counter
 from collections.abc import Sequence
 
 from fastdp.diagnostics.text import wrapped
@@ -12,27 +13,40 @@ from fastdp.kernels.triton import compile_check
 
 ARCHITECTURES = tuple(compile_check.SHARED_BYTES)
 _ROW = "  {:<34} {:<5} {:>9} {:>6} {:>7}  {}"
+_LEGEND = (
+    "Each binary is listed once, under the first call that launches it, and then its hot loops. "
+    "copies(n) and wgmma(n) are waits that leave n groups of loads or of products in flight. "
+    "The launches of the GPU models are strict: they also fail on serialised matrix instructions, "
+    "on a loop with 2-byte loads, and on a matrix loop that is not pipelined."
+)
+
+
+def _print_row(row: compile_check.CompiledKernel) -> None:
+    usage = (row.registers, row.spill_bytes, row.shared_bytes, row.instruction)
+    lines = [f"{loop}{f' (×{n})' * (n > 1)}" for loop, n in Counter(row.loops).items()]
+    lines += [f"note: {note}" for note in row.notes]
+    lines += [f"PROBLEM: {row.problem}"] * bool(row.problem)
+    details = (wrapped(f"    {line}", " " * 6) for line in lines)
+    print(_ROW.format(row.kernel, row.dtype, *usage), *details, sep="\n", flush=True)
 
 
 def _report(arch: str) -> bool:
     print(f"{arch}: spills and shared memory are in bytes")
     print(_ROW.format("launch", "dtype", "registers", "spills", "shared", "matrix instruction"))
-    count = problems = 0
+    count = strict = problems = 0
     call = None
     for row in compile_check.compile_all(arch):
         if row.configuration != call:
-            print(call := row.configuration)
-        usage = (row.registers, row.spill_bytes, row.shared_bytes, row.instruction)
-        print(_ROW.format(row.kernel, row.dtype, *usage), flush=True)
-        if row.problem:
-            print(wrapped(f"  PROBLEM: {row.problem}", "    "))
-        count, problems = count + 1, problems + bool(row.problem)
-    print(f"{arch}: {count} launches compiled, {problems} with a problem\n")
+            call = row.configuration
+            print(wrapped(f"{'strict: ' * row.strict}{call}"))
+        _print_row(row)
+        count, strict, problems = count + 1, strict + row.strict, problems + bool(row.problem)
+    print(f"{arch}: {count} launches compiled, {problems} with a problem; {strict} are strict\n")
     return not problems
 
 
 def report(architectures: Sequence[str]) -> bool:
-    """Says whether every launch compiles, fits the device and does not spill."""
+    """Says whether every launch compiles, fits the device and has none of the faults looked for."""
     if "TRITON_INTERPRET" in os.environ:
         # Triton reads it as each function is defined, its own too: only a new process can compile.
         environment = {key: os.environ[key] for key in os.environ if key != "TRITON_INTERPRET"}
@@ -40,5 +54,6 @@ def report(architectures: Sequence[str]) -> bool:
         return subprocess.run(command, env=environment).returncode == 0
     if reason := triton.why_missing("cuda"):
         raise FastDPError(f"Nothing can be compiled: {reason}. Install the triton package.")
+    print(wrapped(_LEGEND), end="\n\n")
     passed = [_report(arch) for arch in dict.fromkeys(architectures)]
     return all(passed)

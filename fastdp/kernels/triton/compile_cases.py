@@ -74,6 +74,7 @@ def _embedding(dtype: torch.dtype, d: int) -> Iterator[Call]:
     ids, g = meta(torch.int64, _B, 512), meta(dtype, _B, 512, d)
     yield "embedding_norms", f"d={d}", (ids, g, -1)
     yield "embedding_clipped_sum", f"d={d}", (ids, g, ODD, -1, meta(torch.float, _B), None)
+    yield "tied_kept_terms", f"d={d}", (ids, g, meta(dtype, _B, 1001, d))
 
 
 def _many_tensors(dtype: torch.dtype) -> Iterator[Call]:
@@ -81,6 +82,7 @@ def _many_tensors(dtype: torch.dtype) -> Iterator[Call]:
     grads, label = [meta(dtype, _B, 768), meta(dtype, _B, ODD)], f"sizes=768,{ODD}"
     yield "kept_norms", label, (grads,)
     yield "kept_clipped_sums", label, (grads, meta(torch.float, _B), None)
+    yield "clip_factors", f"B={_B}", (meta(torch.float, 2, _B), 1.0)
     yield "add_noise", label, ([grad[0] for grad in grads], 1.0, 1.0, [0] * 8, 0, 0)
 
 
@@ -106,7 +108,7 @@ def _on_aligned_rows(dtype: torch.dtype) -> Iterator[Call]:
 def _without_matrix_products(dtype: torch.dtype) -> Iterator[Call]:
     yield from (_row_norm(dtype, block.width - 1) for block in configs.ROW_BLOCKS)
     # One piece with each number of warps, the largest groups that fit, and then two passes.
-    for channels, pixels in ((3, 255), (63, 63), (2, 4095), (16, 1024), (32, 784), (2, ODD)):
+    for channels, pixels in ((3, 255), (63, 63), (2, 4095), (15, 976), (8, 3136), (2, ODD)):
         yield _group_norm(dtype, channels, pixels)
     yield _row_norm(dtype, 4096, centred=False)
     yield _row_norm(dtype, ODD)

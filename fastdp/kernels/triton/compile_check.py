@@ -35,7 +35,7 @@ class CompiledKernel(NamedTuple):
     problem: str | None
     strict: bool = False
     loops: tuple[HotLoop, ...] = ()
-    notes: tuple[str, ...] = ()  # What may slow it down, but is no problem.
+    notes: tuple[str, ...] = ()  # What bears on its speed, but does not fail it.
 
 
 def _bound(launch: Launch, arch: str) -> tuple[Any, Any, Any]:
@@ -94,8 +94,9 @@ def _judge(case: Case, binary: Any, code: MachineCode, arch: str) -> CompiledKer
     if shared > SHARED_BYTES[arch]:
         problems.append(f"needs {shared} bytes of shared memory, over {SHARED_BYTES[arch]}")
     (problems if case.strict else notes).extend(_slowdowns(code, used != "none"))
-    if 2 in code.load_bytes and not any(2 in loop.load_bytes for loop in code.loops):
-        notes.append("2-byte loads outside its loops" if code.loops else "no loop, 2-byte loads")
+    if code.other_loads and (not code.loops or min(code.other_loads) < 4):
+        counts = ", ".join(f"{count} of {size} bytes" for size, count in code.other_loads.items())
+        notes.append(f"loads outside any loop: {counts}")
     return CompiledKernel(
         case.launch.name, case.label, case.dtype, code.registers, spill, shared, used,
         "; ".join(problems) or None, case.strict, code.loops, tuple(notes),

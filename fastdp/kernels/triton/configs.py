@@ -47,6 +47,7 @@ PRODUCT_HALF = Tiles(128, 64, 32, 8, 3)
 PRODUCT_GENERAL = Tiles(64, 64, 16, 8, 2)
 PRODUCT_NARROW = Tiles(16, 16, 32, 4, 2)
 # For 16-bit operands with aligned rows, from here on.
+PACKED_ALIGNED = Tiles(64, 64, 16, 4, 3)
 GROUPED_GRAM_LARGE = Tiles(128, 128, 64, 8, 4)
 GROUPED_GRAM_SMALL = Tiles(64, 64, 64, 4, 4)
 HORNER_LARGE = Tiles(128, 256, 64, 8, 4)
@@ -58,9 +59,10 @@ CONV_NARROW = Tiles(64, 128, 64, 4, 3)
 KEPT_SMALL, KEPT_LARGE, LARGE_KEPT = Block(16, 128, 4), Block(4, 2048, 8), 1 << 16
 # Smallest first: the first that fits is used.
 ROW_BLOCKS = (Block(8, 256, 8), Block(1, 1024, 4), Block(1, 2048, 8), Block(1, 4096, 8))
-# A small group leaves registers for any addresses. The largest one's x and g take 196 of the 255
-# that each of 256 threads has.
-SMALL_GROUP, LARGEST_GROUP = 8192, 25_088
+# A small group leaves registers for any addresses, and a large one for those of contiguous rows.
+# The largest one's x and g take 196 of the 255 that each of 256 threads has, which leaves none for
+# masks either: it must fill its pieces.
+SMALL_GROUP, LARGE_GROUP, LARGEST_GROUP = 8192, 16_384, 25_088
 
 
 def has_tma(architecture: int) -> bool:
@@ -138,7 +140,7 @@ class Pieces(NamedTuple):
     @property
     def warps(self) -> int:
         """The largest groups take fewer threads again, each with twice the registers."""
-        return 4 if self.size <= 1024 else 16 if 4096 < self.size <= 16_384 else 8
+        return 4 if self.size <= 1024 else 16 if 4096 < self.size <= LARGE_GROUP else 8
 
 
 def _power_of_two(least: int) -> int:
@@ -159,7 +161,8 @@ def group_pieces(channels: int, pixels: int) -> Pieces | None:
         last = len(edges) == 3 or width == max(left, 64)
         edges.append(edges[-1] + (width if last else width // 2))
     pieces = Pieces(height, tuple(edges))
-    return pieces if pixels % 16 == 0 and pieces.size <= LARGEST_GROUP else None
+    limit = LARGEST_GROUP if pieces.size == channels * pixels else LARGE_GROUP
+    return pieces if pixels % 16 == 0 and pieces.size <= limit else None
 
 
 def rows_per_split(B: int, T: int, block: Block) -> int:

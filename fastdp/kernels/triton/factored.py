@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fastdp.kernels import numerics
+from fastdp.kernels import alignment, numerics
 from fastdp.kernels.triton import configs
 from fastdp.kernels.triton.launch import cdiv, launch
 
@@ -42,6 +42,13 @@ class Layer(NamedTuple):
     @property
     def half(self) -> bool:
         return self.a[0].dtype != torch.float32
+
+    @property
+    def aligned(self) -> bool:
+        """Whether it is a 16-bit linear layer whose rows can be loaded 16 bytes at a time."""
+        if not self.half or self.axes > 0:
+            return False
+        return all(x[4] == 1 and alignment.is_aligned(x[0]) for x in (self.a, self.g))
 
     @property
     def floors(self) -> tuple[float, ...]:
@@ -87,7 +94,7 @@ def _single_row_norms(layer: Layer) -> Tensor:
     out = layer.empty(layer.B)
     launch(
         "norms.single_rows", layer.B, layer.device, layer.a, layer.g, out, layer.d, layer.p,
-        *layer.floors, _gram_error(layer), DEPTH=1024,
+        *layer.floors, _gram_error(layer), DEPTH=1024, ALIGNED=layer.aligned,
     )  # fmt: skip
     return out
 
@@ -147,7 +154,10 @@ def clipped_sum(
     """Σ cᵢgᵢ in the weight's `shape`, added to `out` if there is one."""
     B, T, d, p = layer.B, layer.T, layer.d, layer.p
     packed = configs.packs_samples(B, T, layer.half)
-    tiles = configs.PRODUCT_GENERAL if packed else configs.product_tiles(p, layer.axes > 0)
+    tiles, options = configs.product_tiles(p, layer.axes > 0), layer.options(scaled=packed)
+    if packed:
+        options["ALIGNED"] = layer.aligned
+        tiles = configs.PACKED_ALIGNED if options["ALIGNED"] else configs.PRODUCT_GENERAL
     programs = layer.groups * tiles.needed(p, d)
     share = configs.samples_per_split(B, T, programs)
     splits = cdiv(B, share)
@@ -157,7 +167,7 @@ def clipped_sum(
         "products.clipped_packed_tiles" if packed else "products.clipped_tiles", splits * programs,
         layer.device, layer.a, layer.window, layer.g, factors.contiguous(), (sums, *sums.stride()),
         B, T, share, d, p, layer.groups,
-        ADD=in_place, **layer.options(scaled=packed), **tiles.options,
+        ADD=in_place, **options, **tiles.options,
     )  # fmt: skip
     if out is not None and in_place:
         return out

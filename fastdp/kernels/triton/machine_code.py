@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -40,7 +41,7 @@ class HotLoop(NamedTuple):
     def __str__(self) -> str:
         loads = ["TMA"] * self.tma
         if self.load_bytes:
-            loads.append(f"{'- and '.join(map(str, self.load_bytes))}-byte loads")
+            loads.append(f"loads of {'/'.join(map(str, self.load_bytes))} bytes")
         fewest, most = self.buffers
         buffers = f"{f'{fewest} to ' * (fewest < most)}{most} buffer{'s' * (most > 1)}"
         waits = f"waits for {' and '.join(self.waits)}" if self.waits else "no explicit wait"
@@ -53,25 +54,26 @@ class MachineCode(NamedTuple):
     stack_bytes: int
     loops: tuple[HotLoop, ...]
     warnings: tuple[str, ...]  # ptxas's, that it has serialised the matrix instructions.
-    load_bytes: tuple[int, ...]  # As a loop's, but of the whole kernel.
+    other_loads: dict[int, int]  # How many instructions outside these loops load so many bytes.
 
 
 def _opcode(instruction: str) -> str:
     return re.sub(r"^@!?U?P\w+\s+", "", instruction).split()[0]
 
 
-def _opcodes(code: Code) -> set[str]:
-    return {_opcode(instruction) for _, instruction in code}
+def _opcodes(code: Code) -> list[str]:
+    return [_opcode(instruction) for _, instruction in code]
 
 
 def _has(opcodes: Iterable[str], *kinds: str) -> bool:
     return any(opcode.partition(".")[0] in kinds for opcode in opcodes)
 
 
-def _load_bytes(opcodes: Iterable[str], *kinds: str) -> tuple[int, ...]:
+def _loads(opcodes: Iterable[str], *kinds: str) -> dict[int, int]:
+    """How many loads of these kinds take each number of bytes, widest first."""
     loads = [parts for opcode in opcodes if (parts := opcode.split("."))[0] in kinds]
-    sizes = {next((_BYTES[part] for part in parts if part in _BYTES), 4) for parts in loads}
-    return tuple(sorted(sizes, reverse=True))
+    sizes = (next((_BYTES[part] for part in parts if part in _BYTES), 4) for parts in loads)
+    return dict(Counter(sorted(sizes, reverse=True)))
 
 
 def _jumps(code: Code) -> list[tuple[int, int]]:
@@ -117,29 +119,30 @@ def _buffers(ttgir: str) -> tuple[int, int]:
     return min(rings, default=1), max(rings, default=1)
 
 
-def hot_loops(code: Code, ttgir: str) -> tuple[HotLoop, ...]:
-    """In the order of the code. `ttgir` is the IR that it was compiled from."""
-    loops, (fewest, most) = [], _buffers(ttgir)
-    for body in _loops(code):
-        opcodes = _opcodes(body)
-        if not _has(opcodes, _COPY, _TMA):
-            buffers = 1, 1
-        else:
-            # Beside asynchronous loads, a direct one of four bytes is of a scalar, such as a factor.
-            buffers = 1 if set(_load_bytes(opcodes, _DIRECT)) - {4} else fewest, most
-        matrix, sizes = any(map(_MATRIX.match, opcodes)), _load_bytes(opcodes, _DIRECT, _COPY)
-        loops.append(HotLoop(matrix, _has(opcodes, _TMA), sizes, buffers, _waits(body)))
-    return tuple(loops)
+def _describe(body: Code, fewest: int, most: int) -> HotLoop:
+    opcodes = _opcodes(body)
+    if not _has(opcodes, _COPY, _TMA):
+        fewest = most = 1
+    elif _loads(opcodes, _DIRECT).keys() - {4}:
+        # One operand is left out of the pipeline. Four bytes would be a scalar, such as a factor.
+        fewest = 1
+    matrix, sizes = any(map(_MATRIX.match, opcodes)), tuple(_loads(opcodes, _DIRECT, _COPY))
+    return HotLoop(matrix, _has(opcodes, _TMA), sizes, (fewest, most), _waits(body))
+
+
+def analyse(code: Code, ttgir: str) -> tuple[tuple[HotLoop, ...], dict[int, int]]:
+    """The `loops` and `other_loads` of code that was compiled from the IR `ttgir`."""
+    bodies, buffers = _loops(code), _buffers(ttgir)
+    rest = _opcodes(list(set(code).difference(*bodies)))
+    return tuple(_describe(body, *buffers) for body in bodies), _loads(rest, _DIRECT, _COPY)
 
 
 def read(binaries: Sequence[Any]) -> list[MachineCode]:
     """`binaries` are what `triton.compile` returns, all for one architecture."""
-    return [
-        MachineCode(
-            *disassembly.registers_and_stack(binary),
-            hot_loops(code, binary.asm["ttgir"]),
-            disassembly.serialisation_warnings(binary),
-            _load_bytes(_opcodes(code), _DIRECT, _COPY),
-        )
-        for binary, code in zip(binaries, disassembly.instructions(binaries), strict=True)
-    ]
+    found = []
+    for binary, code in zip(binaries, disassembly.instructions(binaries), strict=True):
+        registers, stack = disassembly.registers_and_stack(binary)
+        loops, other_loads = analyse(code, binary.asm["ttgir"])
+        warnings = disassembly.serialisation_warnings(binary)
+        found.append(MachineCode(registers, stack, loops, warnings, other_loads))
+    return found

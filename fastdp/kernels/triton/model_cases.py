@@ -37,17 +37,21 @@ def _linear(B: int, T: int, d: int, p: int) -> Iterator[Call]:
     yield from _kept(meta(torch.float, B, p))
 
 
+def _residual_streams(d: int) -> list[tuple[torch.dtype, str]]:
+    """Autocast leaves the residual stream, and every weight, in fp32."""
+    return [(_HALF, f"d={d}"), (torch.float, f"d={d} under autocast")]
+
+
 def _row_norm(B: int, T: int, d: int, centred: bool) -> Iterator[Call]:
-    x, label = _rows(B, T, d), f"{'LayerNorm' if centred else 'RMSNorm'} d={d}"
-    yield "row_norm_backward", label, (x, x, meta(_HALF, d), 1e-5, centred)
-    # Autocast leaves the residual stream and the weight in fp32.
-    x, weight = x.float(), meta(torch.float, d)
-    yield "row_norm_backward", f"{label} under autocast", (x, x, weight, 1e-5, centred)
+    kind = "LayerNorm" if centred else "RMSNorm"
+    for dtype, label in _residual_streams(d):
+        x = meta(dtype, B, T, d)
+        yield "row_norm_backward", f"{kind} {label}", (x, x, meta(dtype, d), 1e-5, centred)
 
 
 def _embedding(B: int, T: int, d: int, vocabulary: int) -> Iterator[Call]:
     ids, factors = meta(torch.int64, B, T), meta(torch.float, B)
-    for dtype, label in ((_HALF, f"d={d}"), (torch.float, f"d={d} under autocast")):
+    for dtype, label in _residual_streams(d):
         g = meta(dtype, B, T, d)
         yield "embedding_norms", label, (ids, g, -1)
         yield "embedding_clipped_sum", label, (ids, g, vocabulary, -1, factors, None)
@@ -89,6 +93,9 @@ def _transformer(B: int, T: int, d: int, attention: Sequence[int]) -> Iterator[C
 def _language_model(B: int, T: int, d: int, vocabulary: int) -> Iterator[Call]:
     yield from _embedding(B, T, d, vocabulary)
     yield from _linear(B, T, d, vocabulary)
+    ids, kept = meta(torch.int64, B, T), meta(_HALF, B, vocabulary, d)
+    for dtype, label in _residual_streams(d):
+        yield "tied_kept_terms", label, (ids, meta(dtype, B, T, d), kept)
     # The margin of a tied layer takes the norm of each row.
     yield "kept_norms", f"rows of {vocabulary}", ([_rows(B, T, vocabulary).flatten(0, 1)],)
 

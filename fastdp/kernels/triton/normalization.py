@@ -1,5 +1,7 @@
 """Normalisation layers. `reference/normalization.py` specifies each function."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -67,10 +69,14 @@ def group_norm_backward(
         stats = _statistics(x_groups, g_groups, weight.reshape(groups, -1, 1), eps, centred=True)
         return dx, *_gradients(x.mT, g.mT, weight, stats, dx.mT, by_row=False)
     weight_grads, bias_grads = (x.new_empty((B, C), dtype=torch.float32) for _ in range(2))
+    strides = (*x_groups.stride()[:3], *g_groups.stride()[:3])
+    multiple = math.gcd(8, pixels, *strides) if x.stride(2) == g.stride(2) == 1 else 1
+    full = pieces.size == C // groups * pixels > configs.SMALL_GROUP
     launch(
         "normalization.whole_groups", B * groups, x.device, (x_groups, *x_groups.stride()),
         (g_groups, *g_groups.stride()), weight.contiguous(), (dx_groups, *dx_groups.stride()),
         weight_grads, bias_grads, groups, C // groups, pixels, float(eps),
-        HEIGHT=pieces.height, EDGES=pieces.edges, num_warps=pieces.warps,
+        HEIGHT=pieces.height, EDGES=pieces.edges, MULTIPLE=multiple, FULL=full,
+        num_warps=pieces.warps,
     )  # fmt: skip
     return dx, weight_grads, bias_grads

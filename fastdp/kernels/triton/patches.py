@@ -34,6 +34,12 @@ def _pixels(image: Tensor) -> Tensor:
     return image.flatten(2).mT
 
 
+def _multiple(operand: factored.Operand, rows: int) -> int:
+    """How many pixels of a channels-first image one load can take: four at 14×14, one at 7×7."""
+    _, sample_stride, _, row_stride, column_stride = operand
+    return math.gcd(8, rows, sample_stride, column_stride) if row_stride == 1 else 1
+
+
 def _copied(a: Tensor | factored.Layer, g: Tensor, copy_a: bool) -> tuple[Tensor, Tensor]:
     """Aligned rows of G and of A, which is rows or a layer's patches, in one launch at most."""
     if isinstance(a, Tensor):
@@ -50,7 +56,8 @@ def _copied(a: Tensor | factored.Layer, g: Tensor, copy_a: bool) -> tuple[Tensor
         launch(
             "patches.copy_rows", sum(pieces), g.device, source, window, outs[0], a_rows, d,
             pieces[0], factored.rows(g), outs[1], T, p, AXES=axes, A_ALONG_ROWS=source[4] != 1,
-            G_ALONG_ROWS=g.stride(2) != 1, TILE=_TILE, num_warps=8,
+            G_ALONG_ROWS=g.stride(2) != 1, A_MULTIPLE=_multiple(source, a_rows),
+            G_MULTIPLE=_multiple(factored.rows(g), T), TILE=_TILE, num_warps=8,
         )  # fmt: skip
     a = source[0] if outs[0] is None else outs[0][..., :d]
     return a, g if outs[1] is None else outs[1][..., :p]

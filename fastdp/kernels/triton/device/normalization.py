@@ -10,7 +10,7 @@ With ĝ = g·weight, dx = (ĝ − mean(ĝ) − x̂·mean(ĝ·x̂)) / σ; RMSNorm
 import triton
 import triton.language as tl
 
-from fastdp.kernels.triton.device.tiles import load_tile
+from fastdp.kernels.triton.device.tiles import in_multiples, load_tile
 
 
 @triton.jit
@@ -82,16 +82,28 @@ def _piece(channels, pixels, HEIGHT: tl.constexpr, EDGES: tl.constexpr, i: tl.co
     return rows, columns, (rows < channels)[:, None] & (columns < pixels)[None, :]
 
 
+@triton.jit
+def _contiguous(operand, pixels):
+    """With constant strides, one register addresses a whole group."""
+    return operand[0], operand[1], operand[2], pixels, 1
+
+
 @triton.jit(do_not_specialize=["groups", "channels"])
 def whole_groups(
     x, g, weight, dx, weight_grads, bias_grads, groups, channels, pixels, eps,
-    HEIGHT: tl.constexpr, EDGES: tl.constexpr,
+    HEIGHT: tl.constexpr, EDGES: tl.constexpr, MULTIPLE: tl.constexpr, FULL: tl.constexpr,
 ):  # fmt: skip
     """dx `[B, groups, channels, pixels]`, and Σ g·x̂ and Σ g over pixels, `[B, groups, channels]`.
 
     One program takes one group of one sample. It holds the pixels in pieces between EDGES, each a
     power of two wide, since padding a large group to one such width would not fit the registers.
+    MULTIPLE divides the pixels and the strides. A FULL group is contiguous and fills its pieces.
     """
+    x, g, dx = in_multiples(x, MULTIPLE), in_multiples(g, MULTIPLE), in_multiples(dx, MULTIPLE)
+    pixels = pixels // MULTIPLE * MULTIPLE
+    if FULL:
+        channels, pixels = HEIGHT, EDGES[len(EDGES) - 1]
+        x, g, dx = _contiguous(x, pixels), _contiguous(g, pixels), _contiguous(dx, pixels)
     program = tl.program_id(0).to(tl.int64)
     sample, group = program // groups, program % groups
     count = 1.0 * channels * pixels

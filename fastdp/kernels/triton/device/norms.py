@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from fastdp.kernels import numerics
-from fastdp.kernels.triton.device.tiles import load_tile, multiply_add
+from fastdp.kernels.triton.device.tiles import in_multiples, load_tile, multiply_add
 
 GRAM_RUN = tl.constexpr(numerics.GRAM_RUN)
 CANCELLATION = tl.constexpr(numerics.CANCELLATION)
@@ -73,10 +73,19 @@ def ghost_tiles(
 
 
 @triton.jit
-def _row_squares(operand, sample, rows, T, width, TILE: tl.constexpr, DEPTH: tl.constexpr):
+def _row_squares(
+    operand, sample, rows, T, width,
+    TILE: tl.constexpr, DEPTH: tl.constexpr, ALIGNED: tl.constexpr = False,
+):  # fmt: skip
+    """An ALIGNED operand is as in `aligned.py`: its rows are read up to the next multiple of 8."""
+    N: tl.constexpr = 8 if ALIGNED else 1
+    operand, padded = in_multiples(operand, N), tl.cdiv(width, N) * N
     total = tl.zeros((TILE, DEPTH), tl.float32)
     for k in range(0, width, DEPTH):
-        x = load_tile(operand, None, sample, 0, rows, k + tl.arange(0, DEPTH), T, width, 0, 0)
+        columns = k + tl.arange(0, DEPTH)
+        x = load_tile(operand, None, sample, 0, rows, columns, T, padded, 0, 0)
+        if ALIGNED:
+            x = tl.where(columns[None, :] < width, x.to(tl.float32), 0.0)
         total += x.to(tl.float32) * x.to(tl.float32)
     return tl.sum(total, 1)
 
@@ -122,10 +131,12 @@ def add_margins(squares, magnitudes, out, square_terms, magnitude_terms, T, gram
 
 
 @triton.jit
-def single_rows(a, g, out, d, p, a_floor, g_floor, gram_error, DEPTH: tl.constexpr):
+def single_rows(
+    a, g, out, d, p, a_floor, g_floor, gram_error, DEPTH: tl.constexpr, ALIGNED: tl.constexpr
+):
     """‖Aᵢ‖²‖Gᵢ‖² with the ghost margin, `[B]`, where T is 1. One program takes one sample."""
     sample, row = tl.program_id(0).to(tl.int64), tl.arange(0, 1)
-    a_square = _row_squares(a, sample, row, 1, d, 1, DEPTH)
-    g_square = _row_squares(g, sample, row, 1, p, 1, DEPTH)
+    a_square = _row_squares(a, sample, row, 1, d, 1, DEPTH, ALIGNED)
+    g_square = _row_squares(g, sample, row, 1, p, 1, DEPTH, ALIGNED)
     s = tl.sqrt_rn(a_square + a_floor) * tl.sqrt_rn(g_square + g_floor)
     tl.store(out + sample + row, with_margin(a_square * g_square, s, 1, gram_error))

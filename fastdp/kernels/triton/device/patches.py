@@ -9,6 +9,7 @@ from fastdp.kernels.triton.device.aligned import load_rows
 from fastdp.kernels.triton.device.tiles import (
     INTERPRETED,
     banded,
+    in_multiples,
     load_tile,
     multiply_add,
     tile_pointers,
@@ -18,8 +19,9 @@ from fastdp.kernels.triton.device.tiles import (
 @triton.jit
 def _copy_tile(
     piece, source, window, out, T, width,
-    AXES: tl.constexpr, ALONG_ROWS: tl.constexpr, TILE: tl.constexpr,
+    AXES: tl.constexpr, ALONG_ROWS: tl.constexpr, MULTIPLE: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
+    source, T = in_multiples(source, MULTIPLE, True), T // MULTIPLE * MULTIPLE
     padded = tl.cdiv(width, 8) * 8
     across, down = tl.cdiv(padded, TILE), tl.cdiv(T, TILE)
     sample, tile = (piece // (across * down)).to(tl.int64), piece % (across * down)
@@ -40,18 +42,20 @@ def _copy_tile(
 @triton.jit(do_not_specialize=["a_pieces"])
 def copy_rows(
     a, window, a_out, a_rows, d, a_pieces, g, g_out, T, p,
-    AXES: tl.constexpr, A_ALONG_ROWS: tl.constexpr, G_ALONG_ROWS: tl.constexpr, TILE: tl.constexpr,
+    AXES: tl.constexpr, A_ALONG_ROWS: tl.constexpr, G_ALONG_ROWS: tl.constexpr,
+    A_MULTIPLE: tl.constexpr, G_MULTIPLE: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
     """Copies two operands of `tiles.py` into `[B, rows, width]`, with zeros up to a multiple of 8.
 
-    One program takes one tile, and the first `a_pieces` take A's. An output may be None.
+    One program takes one tile, and the first `a_pieces` take A's. An output may be None. An
+    operand's MULTIPLE divides its rows and, unless it is 1, all strides but a row stride of 1.
     """
     piece = tl.program_id(0)
     if piece < a_pieces:
         if a_out is not None:
-            _copy_tile(piece, a, window, a_out, a_rows, d, AXES, A_ALONG_ROWS, TILE)
+            _copy_tile(piece, a, window, a_out, a_rows, d, AXES, A_ALONG_ROWS, A_MULTIPLE, TILE)
     elif g_out is not None:
-        _copy_tile(piece - a_pieces, g, None, g_out, T, p, 0, G_ALONG_ROWS, TILE)
+        _copy_tile(piece - a_pieces, g, None, g_out, T, p, 0, G_ALONG_ROWS, G_MULTIPLE, TILE)
 
 
 @triton.jit

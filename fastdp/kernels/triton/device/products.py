@@ -8,6 +8,7 @@ import triton.language as tl
 from fastdp.kernels.triton.device.tiles import (
     banded,
     channel_and_tap,
+    in_multiples,
     load_tile,
     load_transposed,
     multiply_add,
@@ -105,16 +106,21 @@ def clipped_tiles(
 
 @triton.jit(do_not_specialize=["B", "T", "share"])
 def clipped_packed_tiles(
-    a, window, g, factors, out, B, T, share, d, p, groups, ADD: tl.constexpr,
+    a, window, g, factors, out, B, T, share, d, p, groups, ADD: tl.constexpr, ALIGNED: tl.constexpr,
     AXES: tl.constexpr, CHANNELS_LAST: tl.constexpr, PRECISION: tl.constexpr,
     TILE_P: tl.constexpr, TILE_D: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     """(c ⊙ G)ᵀA over each `share` samples, into `out [splits·groups,p,d]`, for short T.
 
     One program computes one tile of one split's group, and packs several samples' rows into each
-    step. c ⊙ G stays in fp32: 16 bits would break the bound, and fp16 would underflow.
+    step. c ⊙ G stays in fp32: 16 bits would break the bound, and fp16 would underflow. ALIGNED
+    operands are as in `aligned.py`.
     """
     matrix, outputs, inputs = _locate(d, p, TILE_P, TILE_D)
+    N: tl.constexpr = 8 if ALIGNED else 1
+    # Whatever lies past a width only reaches entries of the sum that are not written.
+    a, g = in_multiples(a, N), in_multiples(g, N)
+    a_width, g_width = tl.cdiv(d, N) * N, tl.cdiv(p, N) * N
     first, group = matrix // groups * share, matrix % groups
     count = tl.minimum(share, B - first).to(tl.int32) * T
     total = tl.zeros((TILE_P, TILE_D), tl.float32)
@@ -123,8 +129,8 @@ def clipped_packed_tiles(
         samples = (first + packed // T)[:, None]
         rows = tl.where(packed < count, packed % T, T)
         factor = tl.load(factors + samples, (packed < count)[:, None], other=0.0)
-        x = load_tile(g, window, samples, group, rows, outputs, T, p, 0, 0)
-        y = load_tile(a, window, samples, group, rows, inputs, T, d, AXES, CHANNELS_LAST)
+        x = load_tile(g, window, samples, group, rows, outputs, T, g_width, 0, 0)
+        y = load_tile(a, window, samples, group, rows, inputs, T, a_width, AXES, CHANNELS_LAST)
         x = tl.where(factor != 0, factor * x.to(tl.float32), 0.0)
         y = tl.where(factor != 0, y.to(tl.float32), 0.0)
         total = multiply_add(tl.trans(x), y, total, PRECISION)

@@ -70,6 +70,21 @@ def banded(tile, d, p, TILE_P: tl.constexpr, TILE_D: tl.constexpr):
 
 
 @triton.jit
+def in_multiples(operand, N: tl.constexpr, ALONG_ROWS: tl.constexpr = False):
+    """The same operand, once the compiler can see that N divides its strides.
+
+    The column stride is 1 and is left alone, or the row stride if ALONG_ROWS. Triton itself notes
+    multiples of 16 only, and loads any other operand one value at a time.
+    """
+    start, sample, group, row, column = operand
+    if ALONG_ROWS:
+        column = column // N * N
+    else:
+        row = row // N * N
+    return start, sample // N * N, group // N * N, row, column
+
+
+@triton.jit
 def tile_pointers(
     operand, window, sample, group, rows, columns, T, width,
     AXES: tl.constexpr, CHANNELS_LAST: tl.constexpr,
