@@ -112,17 +112,18 @@ def whole_groups(
         rows, columns, _ = _piece(channels, pixels, HEIGHT, EDGES, i)
         values += (_load(x, sample, group, rows, columns, channels, pixels),)
         grads += (_load(g, sample, group, rows, columns, channels, pixels),)
-    # Two sums at a time share their trip through shared memory.
-    sums = tl.zeros((HEIGHT, 2), tl.float32)
+    # Joining two sums would save a trip through shared memory, but spills on sm_100.
+    totals = tl.zeros((HEIGHT,), tl.float32)
+    bias_terms, squares, weight_terms = totals, totals, totals
     for i in tl.static_range(len(EDGES) - 1):
-        sums += tl.sum(tl.join(values[i], grads[i]), 1)
-    totals, bias_terms = sums.split()
-    mean, centred, sums = tl.sum(totals) / count, (), tl.zeros((HEIGHT, 2), tl.float32)
+        totals += tl.sum(values[i], 1)
+        bias_terms += tl.sum(grads[i], 1)
+    mean, centred = tl.sum(totals) / count, ()
     for i in tl.static_range(len(EDGES) - 1):
         _, _, inside = _piece(channels, pixels, HEIGHT, EDGES, i)
         centred += (tl.where(inside, values[i] - mean, 0.0),)
-        sums += tl.sum(tl.join(centred[i] * centred[i], grads[i] * centred[i]), 1)
-    squares, weight_terms = sums.split()
+        squares += tl.sum(centred[i] * centred[i], 1)
+        weight_terms += tl.sum(grads[i] * centred[i], 1)
     inverse_std = 1 / tl.sqrt_rn(tl.sum(squares) / count + eps)
     own = tl.arange(0, HEIGHT)
     weight_terms = tl.where(own < channels, weight_terms * inverse_std, 0.0)
