@@ -1,5 +1,6 @@
 import os
 import re
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -13,6 +14,7 @@ from fastdp.kernels import reference
 from fastdp.kernels.kernel import Kernel
 from fastdp.kernels.triton import compile_check
 from fastdp.kernels.triton.compile_check import CompiledKernel
+from fastdp.kernels.triton.machine_code import HotLoop
 from fastdp.ops import backends
 
 
@@ -127,6 +129,30 @@ def test_compile_reports_each_architecture(run, monkeypatch, problem, status):
     assert "sm_90: 1 launches compiled, 0 with a problem" in text
 
 
+def test_compile_reports_each_hot_loop(run, monkeypatch):
+    gram = HotLoop(True, True, (), (3, 4), ("barrier", "wgmma(1)"))
+    loops = (gram, gram, HotLoop(False, False, (16, 2), (1, 1), ()))
+    usage = ("bf16", 96, 0, 4096, "wgmma")
+    rows = [
+        CompiledKernel(
+            "grams.ghost_terms", "T=128", *usage, "a loop makes 2-byte loads", True, loops
+        ),
+        CompiledKernel("patches.copy_rows", "7×7", *usage, None, notes=("narrow loads",)),
+    ]
+    pytest.importorskip("triton")
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    monkeypatch.setattr(compile_check, "compile_all", lambda arch: rows)
+    status, text = run("check --compile sm_90")
+    assert status == 1 and text.endswith(
+        "strict: T=128 grams.ghost_terms bf16 96 0 4096 wgmma "
+        "matrix loop: TMA, 3 to 4 buffers, waits for barrier and wgmma(1) (×2) "
+        "scalar loop: loads of 16/2 bytes, 1 buffer, no explicit wait "
+        "PROBLEM: a loop makes 2-byte loads "
+        "7×7 patches.copy_rows bf16 96 0 4096 wgmma note: narrow loads "
+        "sm_90: 2 launches compiled, 1 with a problem; 1 are strict"
+    )
+
+
 def test_compile_works_under_triton_interpret():
     pytest.importorskip("triton")
     with subprocess.Popen(
@@ -135,7 +161,10 @@ def test_compile_works_under_triton_interpret():
         env=os.environ | {"TRITON_INTERPRET": "1"},
         stdout=subprocess.PIPE,
         text=True,
+        start_new_session=True,
     ) as process:
-        # Closing the pipe after the first launch's row ends the run.
-        row = [process.stdout.readline() for _ in range(4)][-1].split()
-    assert row[1] == "bf16" and 0 < int(row[2]) <= 255
+        row = next(line for line in process.stdout if " bf16 " in line).split()
+        loop = process.stdout.readline()
+        # The process that compiles is a child of this one.
+        os.killpg(process.pid, signal.SIGTERM)
+    assert 0 < int(row[2]) <= 255 and "matrix loop: TMA" in loop

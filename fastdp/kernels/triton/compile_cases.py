@@ -169,6 +169,8 @@ def launches(dtype: str, architecture: int = 90) -> list[tuple[str, Launch]]:
     before = matmul.fp32_precision, conv.fp32_precision
     matmul.fp32_precision = conv.fp32_precision = "tf32" if dtype == "tf32" else "ieee"
     try:
-        return record((call for case in _CASES[dtype] for call in case(DTYPES[dtype])), architecture)
+        return record(
+            (call for case in _CASES[dtype] for call in case(DTYPES[dtype])), architecture
+        )
     finally:
         matmul.fp32_precision, conv.fp32_precision = before

@@ -29,12 +29,14 @@ def _run(tool: str, options: Sequence[str], content: bytes) -> str:
 def _text(cubin: bytes) -> bytes:
     """The instructions in a cubin, which is a 64-bit ELF file."""
     table, entry_bytes, count = struct.unpack_from("<Q10xHH", cubin, 0x28)
-    sections = (struct.unpack_from("<8xQ8xQQ", cubin, table + i * entry_bytes) for i in range(count))
+    sections = (
+        struct.unpack_from("<8xQ8xQQ", cubin, table + i * entry_bytes) for i in range(count)
+    )
     return b"".join(cubin[at : at + size] for flags, at, size in sections if flags & _EXECUTABLE)
 
 
 def instructions(binaries: Sequence[Any]) -> list[Code]:
-    """Of binaries for one architecture, in one run: nvdisasm starts as slowly as Triton compiles."""
+    """Of binaries for one architecture. One run takes them all, since nvdisasm is slow to start."""
     if not binaries:
         return []
     texts, number = [_text(x.asm["cubin"]) for x in binaries], binaries[0].metadata.target.arch

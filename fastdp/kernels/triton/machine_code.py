@@ -78,7 +78,9 @@ def _loads(opcodes: Iterable[str], *kinds: str) -> dict[int, int]:
 
 def _jumps(code: Code) -> list[tuple[int, int]]:
     """From where, and to where."""
-    found = ((at, re.search(r"BRA\S*\s.*?0x([0-9a-f]+)", text)) for at, text in code if "BRA" in text)
+    found = (
+        (at, re.search(r"BRA\S*\s.*?0x([0-9a-f]+)", text)) for at, text in code if "BRA" in text
+    )
     return [(at, int(target[1], 16)) for at, target in found if target]
 
 

@@ -1,5 +1,7 @@
 import importlib.util
+import multiprocessing
 import warnings
+from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 import torch
@@ -15,6 +17,17 @@ def _quiet_interpreter():
         warnings.filterwarnings("ignore", category=RuntimeWarning, module="triton|numpy")
         warnings.filterwarnings("ignore", category=DeprecationWarning, module="triton")
         yield
+
+
+@pytest.fixture(scope="module")
+def compiler(tmp_path_factory):
+    """Calls a function in another process, since Triton interprets or compiles for a whole one."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("TRITON_INTERPRET", "0")
+            patch.setenv("TRITON_CACHE_DIR", str(tmp_path_factory.mktemp("triton")))
+            pool.submit(int).result()
+        yield lambda function, *args: pool.submit(function, *args).result()
 
 
 @pytest.fixture(params=["fp32", "tf32", "bf16", "fp16"])

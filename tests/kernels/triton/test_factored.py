@@ -4,10 +4,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fastdp.kernels import reference
+from fastdp.kernels import alignment, reference
 from fastdp.kernels.geometry import ConvGeometry
 from fastdp.kernels.triton import KERNELS
 from fastdp.kernels.triton.compile_cases import DTYPES
+from fastdp.kernels.triton.launch import recording
 from tests.kernels.triton.support import EXACT, assert_near, loop, run, squared_norms, transposed
 
 ONE_TF32_ROUNDING = 2.0**-11
@@ -45,6 +46,19 @@ def test_linear(device, mode, shape):
     a = torch.randn(T, B, 2 * d, device=device).to(DTYPES[mode]).transpose(0, 1)[..., ::2]
     g = torch.randn(B, p, T, device=device).to(DTYPES[mode]).mT
     check_layer("linear", a, g, (), loop(F.linear, (p, d), a, g), mode)
+
+
+@pytest.mark.parametrize("half", ["bf16", "fp16"])
+@pytest.mark.parametrize("shape", [(21, 1, 1030, 2), (7, 3, 70, 67), (3, 1, 8, 1)], ids=str)
+def test_short_aligned_rows_ignore_their_padding(device, half, shape):
+    B, T, d, p = shape
+    a, g = (alignment.aligned(torch.randn(B, T, n, device=device).to(DTYPES[half])) for n in (d, p))
+    for rows in (a, g):
+        alignment.with_padding(rows)[..., rows.shape[2] :] = torch.nan
+    with recording() as launches:
+        run("linear_clipped_sum", a, g, torch.ones(B, device=device), None)
+    assert launches[0].options["ALIGNED"]
+    check_layer("linear", a, g, (), loop(F.linear, (p, d), a, g), half)
 
 
 @pytest.mark.parametrize("kind", ["none", "bool", "broadcast"])

@@ -60,6 +60,21 @@ def test_groups(device, dtype, channels, pixels, channels_last):
     check("group_norm_backward", lambda x, w, b: F.group_norm(x, 2, w, b, 0.1), x, weight, 2, 0.1)
 
 
+@pytest.mark.parametrize(("pixels", "pitch", "multiple"), [(196, 196, 4), (24, 40, 8), (24, 26, 2)])
+def test_groups_are_loaded_as_widely_as_their_rows_allow(device, pixels, pitch, multiple):
+    x, g = (3 + torch.randn(2, 2, 6, pitch, device=device)).bfloat16()[..., :pixels]
+    args = (x, g, torch.randn(6, device=device), 2, 0.1)
+    with recording() as launches:
+        run("group_norm_backward", *args)
+    assert launches[0].options["MULTIPLE"] == multiple
+    leaves = [t.double().requires_grad_() for t in (x, args[2], args[2])]
+    truth = torch.autograd.grad(F.group_norm(leaves[0], 2, *leaves[1:], 0.1), leaves, g.double())
+    dx, weight_grads, bias_grads = run("group_norm_backward", *args)
+    assert_near(dx, truth[0], torch.finfo(x.dtype).eps, x.dtype)
+    assert_near(weight_grads.sum(0), truth[1])
+    assert_near(bias_grads.sum(0), truth[2])
+
+
 def test_what_fits_is_read_once():
     x, weight = torch.empty(8, 512, 256, device="meta"), torch.empty(512, device="meta")
     with recording() as launches:
