@@ -112,19 +112,19 @@ def whole_groups(
         rows, columns, _ = _piece(channels, pixels, HEIGHT, EDGES, i)
         values += (_load(x, sample, group, rows, columns, channels, pixels),)
         grads += (_load(g, sample, group, rows, columns, channels, pixels),)
-    # Joining two sums would save a trip through shared memory, but spills on sm_100.
-    totals = tl.zeros((HEIGHT,), tl.float32)
-    bias_terms, squares, weight_terms = totals, totals, totals
+    # Only the results are summed by channel. Any more such sums make the largest groups spill.
+    total, squares = 0.0, 0.0
+    bias_terms, weight_terms = tl.zeros((HEIGHT,), tl.float32), tl.zeros((HEIGHT,), tl.float32)
     for i in tl.static_range(len(EDGES) - 1):
-        totals += tl.sum(values[i], 1)
+        total += tl.sum(values[i])
         bias_terms += tl.sum(grads[i], 1)
-    mean, centred = tl.sum(totals) / count, ()
+    mean, centred = total / count, ()
     for i in tl.static_range(len(EDGES) - 1):
         _, _, inside = _piece(channels, pixels, HEIGHT, EDGES, i)
         centred += (tl.where(inside, values[i] - mean, 0.0),)
-        squares += tl.sum(centred[i] * centred[i], 1)
+        squares += tl.sum(centred[i] * centred[i])
         weight_terms += tl.sum(grads[i] * centred[i], 1)
-    inverse_std = 1 / tl.sqrt_rn(tl.sum(squares) / count + eps)
+    inverse_std = 1 / tl.sqrt_rn(squares / count + eps)
     own = tl.arange(0, HEIGHT)
     weight_terms = tl.where(own < channels, weight_terms * inverse_std, 0.0)
     tl.store(weight_grads + program * channels + own, weight_terms, own < channels)

@@ -126,14 +126,16 @@ def clipped_packed_tiles(
     total = tl.zeros((TILE_P, TILE_D), tl.float32)
     for k in range(0, count, DEPTH):
         packed = k + tl.arange(0, DEPTH)
-        samples = (first + packed // T)[:, None]
+        samples = first + packed // T
         rows = tl.where(packed < count, packed % T, T)
-        factor = tl.load(factors + samples, (packed < count)[:, None], other=0.0)
-        x = load_tile(g, window, samples, group, rows, outputs, T, g_width, 0, 0)
-        y = load_tile(a, window, samples, group, rows, inputs, T, a_width, AXES, CHANNELS_LAST)
-        x = tl.where(factor != 0, factor * x.to(tl.float32), 0.0)
-        y = tl.where(factor != 0, y.to(tl.float32), 0.0)
-        total = multiply_add(tl.trans(x), y, total, PRECISION)
+        factor = tl.load(factors + samples, packed < count, other=0.0)
+        x = load_transposed(g, samples[None, :], group, rows, outputs, T, g_width)
+        y = load_tile(
+            a, window, samples[:, None], group, rows, inputs, T, a_width, AXES, CHANNELS_LAST
+        )
+        x = tl.where(factor[None, :] != 0, factor[None, :] * x.to(tl.float32), 0.0)
+        y = tl.where(factor[:, None] != 0, y.to(tl.float32), 0.0)
+        total = multiply_add(x, y, total, PRECISION)
     inside = (outputs < p)[:, None] & (inputs < d)[None, :]
     columns = _weight_columns(inputs, window, AXES, CHANNELS_LAST)
     _write(out, matrix, outputs, columns, inside, total, ADD)
