@@ -9,22 +9,17 @@ from fastdp.kernels.triton.launch import Launch
 TILE = tl.constexpr(64)
 
 
-@triton.jit(noinline=True)
-def _mark(out):
-    tl.store(out, 0.0)
-
-
 @triton.jit
-def product(x, y, out, T, stride, CALLS: tl.constexpr, LOOPS: tl.constexpr):
-    """xᵀy for `[T, TILE]` operands. A call of a function makes ptxas serialise every wgmma."""
+def product(x, y, out, T, stride, PRINTS: tl.constexpr, LOOPS: tl.constexpr):
+    """xᵀy for `[T, TILE]` operands. The call that prints makes ptxas serialise every wgmma."""
     places = tl.arange(0, TILE)
     total = tl.zeros((TILE, TILE), tl.float32)
     for step in range(tl.maximum(T // TILE, 1) if LOOPS else 1):
         rows = (step * TILE + places) * stride
         left = tl.load(x + rows[None, :] + places[:, None])
         total = tl.dot(left, tl.load(y + rows[:, None] + places[None, :]), total)
-        if CALLS:
-            _mark(out)
+    if PRINTS:
+        tl.device_print("T", T)
     tl.store(out + places[:, None] * TILE + places[None, :], total)
 
 
@@ -44,7 +39,7 @@ def _meta(dtype):
 def product_launch(stride=64, **changes):
     """Without arguments, it has no fault."""
     args = (_meta(torch.bfloat16), _meta(torch.bfloat16), _meta(torch.float), 1024, stride)
-    options = {"CALLS": False, "LOOPS": True, "num_stages": 3, "maxnreg": 255} | changes
+    options = {"PRINTS": False, "LOOPS": True, "num_stages": 3, "maxnreg": 255} | changes
     return Launch("faulty_kernels.product", 1, args, options)
 
 

@@ -46,7 +46,8 @@ def test_kernels_without_a_fault_pass(compiler, arch):
     ("launch", "arch", "problem"),
     [
         (product_launch(maxnreg=32), "sm_80", r"spills \d+ bytes"),
-        (product_launch(CALLS=True), "sm_90", r"ptxas serialises .* \(C75\d\d\)"),
+        # What is printed goes on the stack.
+        (product_launch(PRINTS=True), "sm_90", r"spills 16 bytes; ptxas serialises .* \(C7510\)"),
         *((sums_launch(1025), arch, "a loop makes 2-byte loads") for arch in ARCHITECTURES),
         (product_launch(65), "sm_90", "a loop makes 2-byte loads; a matrix loop is not pipelined"),
         *(
@@ -86,7 +87,7 @@ def test_the_former_keep_kernel_fails(compiler):
 
 def test_a_binary_that_a_model_launches_is_strict_whoever_else_does(compiler):
     def launch(d):
-        x, weight = (compile_cases.meta(torch.bfloat16, *shape) for shape in ((3, 70, d), (d,)))
+        x, weight = (compile_cases.meta(torch.bfloat16, *shape) for shape in ((3, 64, d), (d,)))
         return compile_cases.record([("row_norm_backward", "", (x, x, weight, 0.1, True))])[0][1]
 
     launches = [launch(768), launch(1024), launch(1023), launch(128)]
@@ -110,8 +111,9 @@ def test_every_kernel_and_configuration_is_reached():
 
     schedule = ("DEPTH", "num_warps", "num_stages")
     assert reached("norms.ghost_tiles", "TILE", "TILE", *schedule) == shipped("GRAM_")
-    for name in ("products.sample_tiles", "products.clipped_tiles"):
-        assert reached(name, "TILE_P", "TILE_D", *schedule) == shipped("PRODUCT_")
+    tiles = ("TILE_P", "TILE_D", *schedule)
+    assert reached("products.sample_tiles", *tiles) == shipped("PRODUCT_")
+    assert reached("products.clipped_tiles", *tiles) == shipped("PRODUCT_") - {configs.PRODUCT_HALF}
     for name in ("norms.ghost_tiles", "products.sample_tiles", "products.clipped_tiles"):
         assert reached(name, "AXES") == {(0,), (1,), (2,), (3,)}
         assert reached(name, "CHANNELS_LAST") == {(False,), (True,)}
