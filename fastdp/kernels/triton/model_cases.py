@@ -66,10 +66,11 @@ def _conv(B: int, side: int, channels: int, p: int, size: int, stride: int) -> I
     if channels == 3 and size == stride:
         # The gradient of a patch embedding comes from a transformer, with its channels last.
         g = g.contiguous(memory_format=torch.channels_last)
+    # Small images ghost and large ones keep. At 14×14 it depends on the widths.
     if (T := g.shape[2:].numel()) <= 14 * 14:
         yield "conv_rows", label, (x, g, geometry)
         yield from _linear(B, T, channels * geometry.taps, p)
-    else:
+    if T >= 14 * 14:
         yield "conv_kept_grads", label, (x, g, geometry)
         yield from _kept(meta(_HALF, B, p, size, size, channels).movedim(-1, 2))
 

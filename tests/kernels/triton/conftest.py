@@ -19,7 +19,7 @@ def _quiet_interpreter():
         yield
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def compiler(tmp_path_factory):
     """Calls a function in another process, since Triton interprets or compiles for a whole one."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:

@@ -87,7 +87,7 @@ def test_the_former_keep_kernel_fails(compiler):
 
 def test_a_binary_that_a_model_launches_is_strict_whoever_else_does(compiler):
     def launch(d):
-        x, weight = (compile_cases.meta(torch.bfloat16, *shape) for shape in ((3, 64, d), (d,)))
+        x, weight = (compile_cases.meta(torch.bfloat16, *shape) for shape in ((32, 64, d), (d,)))
         return compile_cases.record([("row_norm_backward", "", (x, x, weight, 0.1, True))])[0][1]
 
     launches = [launch(768), launch(1024), launch(1023), launch(128)]
