@@ -84,6 +84,9 @@ def grouped_gram_tiles(T: int, architecture: int, other: bool = False) -> Tiles:
     large = GROUPED_GRAM_LARGE
     if GROUPED_GRAM_SMALL.height >= T or (-T % large.height >= 48) != other:
         return GROUPED_GRAM_SMALL
+    if architecture // 10 == 10:
+        # There, whole steps spill once the biases are summed too.
+        return _in_half_steps(large)
     return large if has_large_tiles(architecture) else large._replace(depth=32)
 
 
