@@ -16,7 +16,15 @@ _PARTS = {torch.bfloat16: 1, torch.float16: 2, torch.float32: 3}
 
 @functools.cache
 def _has_bf16_cores(device: torch.device) -> bool:
-    return not torch.version.hip and torch.cuda.get_device_capability(device) >= (8, 0)
+    if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
+        return False
+    # The bound needs fp32 results. Where torch cannot give them, operands are widened instead.
+    zeros = torch.zeros(8, 8, dtype=torch.bfloat16, device=device)
+    try:
+        torch.mm(zeros, zeros, out_dtype=torch.float32)
+    except NotImplementedError:
+        return False
+    return True
 
 
 def takes(tensor: Tensor) -> bool:

@@ -1,5 +1,7 @@
 """The PyTorch path for 16-bit operands on a GPU, which multiplies on tensor cores."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch import nn
@@ -103,6 +105,14 @@ def test_an_odd_width_is_padded_once(monkeypatch, device):
                 output = layer(x.requires_grad_())
             clipper.backward(output.float().square().sum((1, 2)))
         assert padded == [(3, 4, 21), (21, 16)]
+
+
+def test_a_device_without_fp32_results_is_not_used(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
+    has_cores = tensor_cores._has_bf16_cores.__wrapped__
+    assert has_cores(torch.device("meta"))
+    monkeypatch.setattr(torch, "mm", mock.Mock(side_effect=NotImplementedError))
+    assert not has_cores(torch.device("meta"))
 
 
 def test_rows_count_as_aligned_only_if_their_padding_can_be_read():
