@@ -14,8 +14,8 @@ from torch import Tensor
 
 from fastdp.clipping.merging import Part
 
-# The weight, which keeps its id from being reused, the version that was cast, and the copy.
-Copies = dict[Hashable, tuple[Tensor, int, Tensor]]
+# The weight, which keeps its id from being reused, what it held when it was cast, and the copy.
+Copies = dict[Hashable, tuple[Tensor, Hashable, Tensor]]
 
 
 class _State(threading.local):
@@ -27,13 +27,20 @@ class _State(threading.local):
 _state = _State()
 
 
+def _pack_hook() -> Callable[[Tensor], Any] | None:
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    return None if hooks is None else hooks[0]
+
+
 def _new_marker() -> Tensor:
     """A tensor that lives until the region ends, since autocast has cached a cast of it."""
+    # The user's hooks are not shown its product. Where hooks are disabled there are none.
+    own_hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach)
     with (
         torch._C.DisableTorchFunction(),
         torch._C._DisableTorchDispatch(),
         torch.enable_grad(),
-        torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach),
+        contextlib.nullcontext() if _pack_hook() is None else own_hooks,
         torch.autocast("cpu", torch.bfloat16),
     ):
         marker = torch.empty(0, 0, dtype=torch.float32, device="cpu", requires_grad=True)
@@ -44,9 +51,8 @@ def _new_marker() -> Tensor:
 
 def _region_copies() -> Copies | None:
     """None where a copy must not outlive its call."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
     # A checkpoint saves no copy, and must run the same ops when it runs again.
-    checkpointed = hooks is not None and hooks[0].__module__ == "torch.utils.checkpoint"
+    checkpointed = getattr(_pack_hook(), "__module__", None) == "torch.utils.checkpoint"
     if checkpointed or not torch.is_autocast_cache_enabled():
         return None
     if (marker := _state.marker()) is None:
@@ -64,8 +70,10 @@ def cast(weight: Tensor, part: Part | None, dtype: torch.dtype) -> Tensor:
     if copies is None or weight.is_inference():
         return used.to(dtype)
     key = id(weight), part, dtype
-    if key not in copies or copies[key][1] != weight._version:
-        copies[key] = weight, weight._version, used.to(dtype)
+    # Assigning to `.data` changes the memory, and not the version.
+    held = weight._version, weight.untyped_storage(), weight.storage_offset()
+    if key not in copies or copies[key][1] != held:
+        copies[key] = weight, held, used.to(dtype)
     return copies[key][2]
 
 

@@ -85,7 +85,7 @@ def test_a_copy_ends_with_its_region(device):
     assert copy() is None
 
 
-@pytest.mark.parametrize("change", ["in place", "after backward", "in a step"])
+@pytest.mark.parametrize("change", ["in place", "new data", "after backward", "in a step"])
 def test_a_weight_that_changes_within_a_region_is_cast_again(device, change):
     class Zeroing(torch.optim.SGD):
         def step(self):
@@ -97,6 +97,10 @@ def test_a_weight_that_changes_within_a_region_is_cast_again(device, change):
         losses = wavy_losses(model, x)
         if change == "in place":
             model.weight.detach().zero_()
+        elif change == "new data":
+            # Twice, so that the first one's memory is free to be used again.
+            for _ in range(2):
+                model.weight.data = torch.zeros_like(model.weight)
         elif change == "after backward":
             clipper.backward(losses)
             inner.step()
@@ -113,3 +117,21 @@ def test_a_checkpoint_holds_no_copy(device, monkeypatch):
     with torch.autocast(device, torch.bfloat16):
         output = checkpoint(model, x, use_reentrant=False)
         assert output.requires_grad and [copy() for copy in copies] == [None]
+
+
+@pytest.mark.parametrize(
+    "hooks",
+    [
+        lambda: torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, torch.Tensor.detach),
+        lambda: torch.autograd.graph.disable_saved_tensors_hooks("no hooks here"),
+    ],
+    ids=["built in", "disabled"],
+)
+def test_any_state_of_the_saved_tensor_hooks_will_do(device, hooks):
+    model, x = repeated(), torch.randn(3, 4, WIDTH)
+    truth = loop(model, [x])
+    clipper = fastdp.Clipper(model.to(device), truth.middle_bound)
+    with hooks(), torch.autocast(device, torch.bfloat16):
+        losses = wavy_losses(model, x.to(device))
+    clipper.backward(losses)
+    assert_sums(model, truth, truth.middle_bound, TOLERANCE[torch.bfloat16])
