@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fastdp.kernels.geometry import ConvGeometry
 from fastdp.kernels.numerics import kept_dtype
-from fastdp.ops.signatures import tf32_setting
+from fastdp.kernels.reference.precision import products_in
 
 # "tf32" is fp32 data with torch's TF32 settings on.
 PRECISIONS = {
@@ -31,10 +31,7 @@ class Call(NamedTuple):
 @contextlib.contextmanager
 def using(precision: str) -> Iterator[torch.dtype]:
     """Turns TF32 on or off for the block, and gives the dtype."""
-    with contextlib.ExitStack() as restore:
-        for setting in map(tf32_setting, ("linear", "conv")):
-            restore.callback(setattr, setting, "fp32_precision", setting.fp32_precision)
-            setting.fp32_precision = "tf32" if precision == "tf32" else "ieee"
+    with products_in("cuda", "tf32" if precision == "tf32" else "ieee"):
         yield PRECISIONS[precision]
 
 

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import fastdp
+from fastdp.diagnostics import calls
 from fastdp.kernels.reference.precision import in_full_precision
 from tests.truth import Lambda, wavy_losses
 
@@ -49,6 +50,19 @@ def test_a_switch_of_its_own_stays_so_when_its_parent_agrees(device, parent):
     assert inside_a_kernel(device) == ("ieee", "ieee")
     parent.fp32_precision = "ieee"
     assert precisions() == ("tf32", "ieee")
+
+
+@pytest.mark.parametrize("parent", SWITCHES[:2], ids=["all", "cuda"])
+@pytest.mark.parametrize("before", ["ieee", "tf32"])
+@pytest.mark.parametrize(("precision", "within"), [("fp32", "ieee"), ("tf32", "tf32")])
+def test_the_kernel_check_pins_no_switch(device, parent, before, precision, within):
+    parent.fp32_precision, CONV.fp32_precision = before, "ieee"
+    with calls.using(precision):
+        assert precisions() == (within, within)
+    assert precisions() == (before, "ieee")
+    for later in ("ieee", "tf32"):
+        parent.fp32_precision = later
+        assert precisions() == (later, "ieee")
 
 
 def test_the_older_switch_is_put_back(device):

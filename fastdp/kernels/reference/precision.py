@@ -27,17 +27,33 @@ def _is_lowered(library: str) -> bool:
 
 
 @contextlib.contextmanager
-def _exact_products(library: str) -> Iterator[None]:
-    """Turns torch's `fp32_precision` switches to "ieee", and then back to just what they were.
+def products_in(library: str, precision: str) -> Iterator[None]:
+    """Turns a library's `fp32_precision` switches, and then back to just what they were.
 
     A switch that is not set reads as its parent, and writing that back would set it. So parents are
     turned first: a switch that then reads otherwise has a value of its own.
     """
-    with _switching, contextlib.ExitStack() as restore:
-        for switch in ("generic", "all"), (library, "all"), (library, "matmul"), (library, "conv"):
-            if _is_lowered(library) and (own := _read(*switch)) != "ieee":
-                restore.callback(_write, *switch, own)
-                _write(*switch, "ieee")
+    # The topmost switch also governs other libraries, so it is unset only for this one read.
+    topmost = _read("generic", "all")
+    _write("generic", "all", "none")
+    parent = _read(library, "all")
+    _write("generic", "all", topmost)
+    with contextlib.ExitStack() as restore:
+        restore.callback(_write, library, "all", parent)
+        _write(library, "all", precision)
+        for kind in "matmul", "conv":
+            if (own := _read(library, kind)) != precision:
+                restore.callback(_write, library, kind, own)
+                _write(library, kind, precision)
+        yield
+
+
+@contextlib.contextmanager
+def _exact_products(library: str) -> Iterator[None]:
+    with (
+        _switching,
+        products_in(library, "ieee") if _is_lowered(library) else contextlib.nullcontext(),
+    ):
         yield
 
 
