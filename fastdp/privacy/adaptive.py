@@ -61,6 +61,11 @@ class AdaptiveBound:
         return min(max(bound * math.exp(min(exponent, 700)), self.smallest), self.largest)
 
 
+def _first_element(grad: Tensor) -> Tensor:
+    """A view, through which a write leaves the version of `grad` alone."""
+    return grad.data.as_strided((), ())
+
+
 class UnclippedCount:
     """Σ ±½ over the samples that are in the sums: plus for each one within the bound.
 
@@ -71,12 +76,10 @@ class UnclippedCount:
         self._clipper = clipper
         self._total: Tensor | None = None
         self._witness: tuple[weakref.ref[Tensor], int] | None = None
-        # On a device: whether the witness had an element that is not zero.
-        self._was_nonzero: Tensor | None = None
 
     def _some_sum(self) -> Tensor | None:
         grads = (slot.stored.grad for slot in self._clipper._slots)
-        return next((grad for grad in grads if grad is not None), None)
+        return next((grad for grad in grads if grad is not None and grad.numel()), None)
 
     def check(self) -> None:
         grad, witness = self._some_sum(), self._witness
@@ -87,9 +90,10 @@ class UnclippedCount:
             or witness[1] != grad._version
         ):
             self._total = None
-        elif self._total is not None and self._was_nonzero is not None:
+        elif self._total is not None and not grad.is_sparse:
             # CUDA's foreach and fused optimizers clear gradients without advancing their versions.
-            cleared = self._was_nonzero & ~grad.any()
+            first = _first_element(grad)
+            cleared = (first == 0) & ~first.signbit()
             self._total = torch.where(cleared.to(self._total.device), 0, self._total)
 
     def add(self, norms: Tensor, keep: Tensor | None) -> None:
@@ -98,7 +102,10 @@ class UnclippedCount:
         self._total = count if self._total is None else self._total + count
         grad = self._some_sum()
         self._witness = None if grad is None else (weakref.ref(grad), grad._version)
-        self._was_nonzero = None if grad is None or grad.is_cpu else grad.any()
+        if grad is not None and not grad.is_sparse:
+            # Clearing writes +0, so a sum that is zero there by itself is told apart as −0.
+            first = _first_element(grad)
+            first.masked_fill_(first == 0, -0.0)
 
     def take(self, device: torch.device) -> Tensor:
         """The count as `[1]`, which starts anew."""
