@@ -6,7 +6,7 @@ import os
 import pickle
 import uuid
 import zipfile
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 from typing import IO, Any
 
@@ -82,19 +82,21 @@ def _verify(file: IO[bytes]) -> None:
             raise zipfile.BadZipFile(f"{damaged} fails its checksum")
 
 
-def onto(devices: Iterable[torch.device]) -> Callable[[Any, str], Any]:
+class Onto(dict[str, str]):
     """A `map_location` for a model on `devices`, since the writer's GPU may be another rank's.
 
     What was saved from the CPU or from one of them goes back there, and the rest to the first.
+    It is a dict because torch refuses a function for a tensor that wraps others.
     """
-    names = list(dict.fromkeys(str(device) for device in devices if device.type != "meta"))
 
-    def place(storage: Any, location: str) -> Any:
-        known = location in ("cpu", *names)
-        target = location if known else next(iter(names), "cpu")
-        return torch.serialization.default_restore_location(storage, target)
+    def __init__(self, devices: Iterable[torch.device]) -> None:
+        self._names = [str(device) for device in dict.fromkeys(devices) if device.type != "meta"]
 
-    return place
+    def get(self, location: Any, default: Any = None) -> Any:
+        if str(location) in ("cpu", "meta", *self._names):
+            return location
+        first = next(iter(self._names), "cpu")
+        return first if isinstance(location, str) else torch.device(first)
 
 
 def load(path: File, options: dict[str, Any]) -> dict[str, Any]:

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
+from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fastdp
@@ -120,6 +121,18 @@ def test_a_checkpoint_is_loaded_onto_the_device_of_the_model(device, other_devic
         found["best"].device
     }
     assert load(torch_load_kwargs={"map_location": "cuda:0"})["random"].is_cuda
+
+
+@pytest.mark.parametrize("source", ["cpu", "cuda"])
+def test_a_checkpoint_may_hold_a_tensor_that_wraps_others(device, source):
+    """As quantised weights and the states of 8-bit optimizers do."""
+    (engine, model, _, _), file = make_private(), io.BytesIO()
+    extras = {"pair": TwoTensor(torch.ones(2, device=source), torch.ones(2, device=source))}
+    with torch.serialization.safe_globals([TwoTensor]):
+        engine.save_checkpoint(path=file, module=model, checkpoint_dict=extras)
+        file.seek(0)
+        pair = engine.load_checkpoint(path=file, module=model)["pair"]
+    assert pair.is_cpu and pair.a.is_cpu and pair.a.tolist() == [1, 1]
 
 
 def sharded(model, device, ranks=(1,), offload=True):

@@ -250,7 +250,7 @@ class PrivacyEngine:
 
         A file that is damaged or does not fit raises a `ValueError` and changes nothing.
         """
-        place = checkpoint.onto(parameter.device for parameter in module.parameters())
+        place = checkpoint.Onto(parameter.device for parameter in module.parameters())
         states = checkpoint.load(path, {"map_location": place, **(torch_load_kwargs or {})})
         parts = _parts(optimizer, noise_scheduler, grad_clip_scheduler)
         restore(states, module, module_load_dict_kwargs or {}, self.accountant, parts)
