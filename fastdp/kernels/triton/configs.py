@@ -9,6 +9,8 @@ from fastdp.kernels.triton.launch import cdiv
 BUSY_PROGRAMS = 288
 # Offsets are 64-bit, but positions along one axis are 32-bit.
 LONGEST_AXIS = 1 << 30
+# Each program has up to 512 bytes of TMA descriptors, which Triton 3.6 finds by a 32-bit offset.
+MOST_TMA_PROGRAMS = 1 << 22
 
 
 class Tiles(NamedTuple):
@@ -65,8 +67,8 @@ ROW_BLOCKS = (Block(8, 256, 8), Block(1, 1024, 4), Block(1, 2048, 8), Block(1, 4
 SMALL_GROUP, LARGE_GROUP, LARGEST_GROUP = 8192, 16_384, 25_088
 
 
-def has_tma(architecture: int) -> bool:
-    return architecture >= 90
+def takes_tma(programs: int, architecture: int) -> bool:
+    return architecture >= 90 and programs <= MOST_TMA_PROGRAMS
 
 
 def has_large_tiles(architecture: int) -> bool:

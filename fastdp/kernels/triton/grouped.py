@@ -75,7 +75,8 @@ def grouped_ghost_norms(
         launch(
             "grams.ghost_terms", len(terms), device, table, len(layers), like, terms,
             sums if any(biases[layer] for layer in layers) else None, B, columns[-1],
-            TILE=tiles.height, TMA=configs.has_tma(architecture(device)), **tiles.schedule,
+            TILE=tiles.height, TMA=configs.takes_tma(len(terms), architecture(device)),
+            **tiles.schedule,
         )  # fmt: skip
         launch(
             "grams.add_terms", len(layers) * B, device, table, terms, squares, B,
@@ -124,9 +125,10 @@ def grouped_clipped_sums(
             sums[layer] = total
             entries.append((*operand(a), *operand(g), a.shape[1], total.data_ptr(), total is out))
         table = tensor_table(entries, [splits * count for count in counts], device)
+        programs = splits * sum(counts)
         launch(
-            "horner.clipped_sums", splits * sum(counts), device, table, len(layers), like, *plan,
-            B, splits, TMA=configs.has_tma(architecture(device)), **tiles.options,
+            "horner.clipped_sums", programs, device, table, len(layers), like, *plan, B, splits,
+            TMA=configs.takes_tma(programs, architecture(device)), **tiles.options,
         )  # fmt: skip
         if splits > 1:
             parts = [sums[layer] for layer in layers]

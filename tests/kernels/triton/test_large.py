@@ -4,11 +4,14 @@ import mmap
 
 import pytest
 import torch
+import torch.nn.functional as F
 import triton
 from triton.runtime import interpreter
 
 from fastdp.kernels.geometry import ConvGeometry
 from fastdp.kernels.triton import KERNELS
+from fastdp.kernels.triton.launch import recording
+from tests.kernels.triton.support import assert_near, loop, squared_norms
 
 pytestmark = pytest.mark.skipif(
     not triton.knobs.runtime.interpret, reason="relies on host pages and on the interpreter's grid"
@@ -112,3 +115,17 @@ def test_the_last_tile_of_a_sum_past_65535(monkeypatch):
     (total,) = call("linear_clipped_sum", a, g, c)
     torch.testing.assert_close(total[-64:], g[:, 0, -64:].T @ (c[:, None] * a[:, 0]))
     assert grids == [70_000]
+
+
+@pytest.mark.parametrize(("B", "tma"), [(1 << 21, True), ((1 << 21) + 1, False)])
+def test_tma_descriptors_stay_within_32_bit_offsets(B, tma, monkeypatch):
+    """The interpreter keeps no descriptors in memory, so only the launch can show an overflow."""
+    a, g = torch.empty(2, B, 1, 8, dtype=torch.bfloat16)
+    truth = loop(F.linear, (8, 8), a[-3:].normal_(), g[-3:].normal_())
+    args = [a, a], [g, g], [False, False]
+    with recording() as launches:
+        KERNELS["grouped_ghost_norms"].run(*args)
+    assert (launches[0].programs, launches[0].options["TMA"]) == (2 * B, tma)
+    run_only_the_last(3, monkeypatch)
+    squares, _ = KERNELS["grouped_ghost_norms"].run(*args)
+    assert_near(squares[1, -3:], squared_norms(truth))
