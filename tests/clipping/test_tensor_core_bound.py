@@ -131,6 +131,21 @@ def test_a_sample_that_makes_the_others_terms_vanish(cores, device, monkeypatch)
     assert 1 <= (whole.double() - others).norm() <= 1 + 16_384 * lost
 
 
+def test_a_sample_that_takes_the_accumulator_to_a_power_of_two(cores, device, monkeypatch):
+    """Terms that survive beside 63 samples vanish beside 64, so the loss scales with the sum."""
+    monkeypatch.setattr("fastdp.kernels.triton.configs.horner_splits", lambda *sizes: 1)
+    held, T, lost = 64, 128, 2.0 ** -(23 + cores.guard_bits)
+    a, g = torch.zeros(2, 2 * held, T, 8, dtype=torch.bfloat16, device=device)
+    a[..., 0], g[:held, 0, 0], g[held:, :, 0] = 1, 1, -lost * held / 2
+    factors = torch.ones(2 * held, device=device)
+    (whole,), (others,) = (
+        fastdp.ops.grouped_clipped_sums([a[first:]], [g[first:]], factors[first:])
+        for first in (0, 1)
+    )
+    own = g[0].double().T @ a[0].double()
+    assert (whole.double() - others - own).norm() <= held * T * held * lost
+
+
 @every_route
 @pytest.mark.parametrize("gap", [1e-1, 1e-3, 1e-4])
 def test_an_embedding_that_cancels_its_tied_output_layer(cores, gap, route, device):
