@@ -1,5 +1,6 @@
 """Runs NVIDIA's tools, as Triton ships them, on what `triton.compile` returns."""
 
+import os
 import re
 import struct
 import subprocess
@@ -22,7 +23,7 @@ def _run(tool: str, options: Sequence[str], content: bytes) -> str:
 
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel").write_bytes(content)
-        command = [Path(getattr(triton.knobs.nvidia, tool).path).resolve(), *options, "kernel"]
+        command = [os.path.abspath(getattr(triton.knobs.nvidia, tool).path), *options, "kernel"]
         return subprocess.check_output(command, cwd=folder, text=True, stderr=subprocess.STDOUT)
 
 
