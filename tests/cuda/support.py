@@ -15,6 +15,7 @@ SCHEDULES = {
 }
 # Launches, as the watch names them. cuBLAS takes 16-bit operands to 16 bits, or to fp32.
 CUBLAS_KEPT = {"aten.bmm.default"}
+CUBLAS_KEPT_SUM = {"aten.mm.dtype"}
 CUBLAS_WIDENED = {"aten.mm.dtype", "aten.bmm.dtype"}
 # These find their tensors in a table of addresses.
 TABLED_GHOST = {"triton.grams.ghost_terms", "triton.horner.clipped_sums"}

@@ -7,6 +7,7 @@ import fastdp
 from tests.cuda.models import CASES, LONG, prepared
 from tests.cuda.support import (
     CUBLAS_KEPT,
+    CUBLAS_KEPT_SUM,
     CUBLAS_WIDENED,
     SCHEDULES,
     TABLED_KEPT,
@@ -77,5 +78,6 @@ def test_kept_gradients_come_from_cublas(settled_step, name, backend, schedule):
     plan, seen = settled_step(name, backend, **how, **SCHEDULES[schedule])
     lookups = ("position_embeddings", "token_type_embeddings", "wpe")
     assert all(one.route == "keep" or one.parameter.split(".")[-2] in lookups for one in plan)
-    assert {launch.name for launch in seen.products} == CUBLAS_KEPT
+    sums = CUBLAS_KEPT_SUM if backend == "torch" else set()
+    assert {launch.name for launch in seen.products} == CUBLAS_KEPT | sums
     assert backend != "triton" or seen.names >= TABLED_KEPT

@@ -11,6 +11,7 @@ import fastdp
 from fastdp.kernels import tensor_cores
 from tests.cuda.support import (
     CUBLAS_KEPT,
+    CUBLAS_KEPT_SUM,
     CUBLAS_WIDENED,
     SCHEDULES,
     TABLED_GHOST,
@@ -77,7 +78,8 @@ def test_without_triton_every_product_has_16_bit_operands(
     monkeypatch.setenv("FASTDP_BACKEND", "torch")
     seen = accumulated_step(device, route, dtype, **SCHEDULES[schedule])
     # Gradients of fp16 operands are kept in bf16 too, so they come through fp32.
-    expected = CUBLAS_KEPT if (route, dtype) == ("keep", torch.bfloat16) else CUBLAS_WIDENED
+    direct = (route, dtype) == ("keep", torch.bfloat16)
+    expected = CUBLAS_KEPT | CUBLAS_KEPT_SUM if direct else CUBLAS_WIDENED
     assert seen.products and {launch.name for launch in seen.products} <= expected
     assert all(one.itemsize == 2 for launch in seen.products for one in launch.dtypes)
 
