@@ -66,9 +66,12 @@ def test_the_readme_example_runs_on_compiled_kernels(source, repository, tmp_pat
 
 def test_the_ops_example_clips_and_adds_noise():
     names = {}
-    exec(*examples(ROOT / "docs/ops.md"), names)
+    one_layer, grouped = examples(ROOT / "docs/ops.md")
+    exec(one_layer, names)
     assert (names["factors"] * names["norms"]).tolist() == pytest.approx([1] * 8)
     assert names["total"].std().item() == pytest.approx(1 / 8, rel=0.1)
+    exec(grouped, names)
+    assert (names["first"].shape, names["second"].shape) == ((32, 64), (10, 32))
 
 
 def test_the_demo_learns():
