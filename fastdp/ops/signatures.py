@@ -58,6 +58,13 @@ def written(arguments: Arguments) -> list[Tensor]:
     return tensors_in([arguments.get(name) for name in WRITTEN])
 
 
+def adding_to(sums: Any, kernel: str, args: Sequence[Any]) -> tuple[Any, ...] | None:
+    """For a call that returned new `sums`, the arguments of one that would add to them."""
+    arguments = named(kernel, args)
+    role = next((role for role in WRITTEN if role in arguments and arguments[role] is None), None)
+    return None if role is None else tuple((arguments | {role: sums}).values())
+
+
 def layers(arguments: Arguments) -> list[tuple[Tensor, Tensor]]:
     """The activations and output gradients of each layer of a grouped call, and else nothing."""
     pairs = zip(arguments.get("activations", ()), arguments.get("output_grads", ()), strict=True)

@@ -70,13 +70,9 @@ class Tuner:
         args: Sequence[Any],
     ) -> tuple[str, Any]:
         """The chosen backend and its result. `candidates` ends with the reference."""
-        kernels: Kernels = {}
-        for backend, kernel in candidates:
-            kernels |= kernel.accepting(backend, *args)
-        kernels = self._left(name, device, kernels)
-        backend = self._choose(name, device, kernels, args) if len(kernels) > 1 else REFERENCE
+        backend, kernel, is_new = self._choose(name, device, candidates, args)
         try:
-            return backend.partition(" ")[0], kernels[backend].run(*args)
+            result = kernel.run(*args)
         except Exception as error:
             # Other sizes of the class can need another compilation, which can fail in its turn.
             if backend == REFERENCE or isinstance(error, torch.OutOfMemoryError):
@@ -85,23 +81,39 @@ class Tuner:
             if signatures.written(signatures.named(name, args)):
                 # It may have added a part already, and that must not be added twice.
                 raise
+        else:
+            if is_new and (adding := signatures.adding_to(result, name, args)):
+                # Else the first batch that is too large for one call would wait for this trial.
+                self._choose(name, device, candidates, adding)
+            return backend.partition(" ")[0], result
         return self.run(name, device, candidates, args)
 
     def _choose(
-        self, name: str, device: torch.device, kernels: Kernels, args: Sequence[Any]
-    ) -> str:
+        self,
+        name: str,
+        device: torch.device,
+        candidates: Sequence[tuple[str, Kernel]],
+        args: Sequence[Any],
+    ) -> tuple[str, Kernel, bool]:
+        """The backend or variant, its kernel, and whether the choice took a trial."""
+        kernels: Kernels = {}
+        for backend, kernel in candidates:
+            kernels |= kernel.accepting(backend, *args)
+        kernels = self._left(name, device, kernels)
+        if len(kernels) == 1:
+            return REFERENCE, kernels[REFERENCE], False
         shapes = classify(name, args)
         for sizes, backend in self._choices.get((device, shapes.fixed, *kernels), ()):
             if shapes.is_near(sizes):
-                return backend
+                return backend, kernels[backend], False
         if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             # A trial would wait for the device, and become part of the CUDA graph.
-            return REFERENCE
+            return REFERENCE, kernels[REFERENCE], False
         with torch.no_grad(), torch.autocast(device.type, enabled=False):
             backend = self._tune(name, device, kernels, args)
         key = (device, shapes.fixed, *self._left(name, device, kernels))
         self._choices.setdefault(key, []).append((shapes.sizes, backend))
-        return backend
+        return backend, kernels[backend], True
 
     def _left(self, name: str, device: torch.device, kernels: Kernels) -> Kernels:
         return {key: kernels[key] for key in kernels if (name, key, device) not in self.dropped}

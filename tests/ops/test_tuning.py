@@ -159,6 +159,20 @@ def test_other_classes_are_tuned_anew():
     assert not bench.tuned
 
 
+@pytest.mark.parametrize("name", [SUM, "grouped_clipped_sums", "kept_clipped_sums"])
+def test_the_first_sum_also_settles_those_that_add_to_it(name):
+    (a, g), factors = rows(), torch.rand(4)
+    data = {SUM: (a, g), "grouped_clipped_sums": ([a], [g]), "kept_clipped_sums": ([a],)}[name]
+    truth = a if name == "kept_clipped_sums" else g.mT @ a
+    truth = torch.einsum("b,b...->...", factors, truth)
+    bench = Bench(name, triton=1e-3)
+    bench(*data, factors, None)
+    (total,) = tensors_in(sums := bench.result)
+    torch.testing.assert_close(total, truth)
+    assert bench(*data, factors, sums) == "triton" and not bench.tuned
+    torch.testing.assert_close(total, 2 * truth)
+
+
 def test_noise_is_one_class_whatever_its_key_step_and_scale():
     tensors = [torch.zeros(300)]
     first = classify("add_noise", (tensors, 1.0, 2.0, [1] * 8, 0, 0))
