@@ -4,6 +4,7 @@ VENV ?= .venv
 OLDEST ?= .venv-oldest
 BIN := $(VENV)/bin
 ARCHITECTURES := sm_80 sm_89 sm_90 sm_100
+OLDEST_ARCHITECTURES := $(ARCHITECTURES)
 NATIVE := $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 BUILD_INPUTS := pyproject.toml setup.py $(filter csrc/%,$(NATIVE)) $(wildcard csrc/*.py) \
 	fastdp/kernels/native/_C.pyi
@@ -37,7 +38,7 @@ compile-check: $(VENV)/.dev
 
 # These two use the oldest supported torch and Triton.
 compile-check-oldest: $(OLDEST)/.ready
-	$(OLDEST)/bin/python -m fastdp check --compile $(ARCHITECTURES)
+	$(OLDEST)/bin/python -m fastdp check --compile $(OLDEST_ARCHITECTURES)
 
 # On the extension that was built in place. The accountant does not use torch.
 test-oldest: $(OLDEST)/.ready $(VENV)/.dev
