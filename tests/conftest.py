@@ -40,7 +40,7 @@ def _seeded_and_in_full_precision():
 
 
 def pytest_addoption(parser):
-    purpose = "run at most N cases of each parametrised test, but every case that runs Triton"
+    purpose = "run at most N cases of each parametrised test, but all of tests/kernels/triton"
     parser.addoption("--cases-each", type=int, metavar="N", help=purpose)
     purpose = 'make "cuda" a simulated device, which the `device` fixture then gives'
     parser.addoption("--simulate-cuda", action="store_true", help=purpose)
@@ -58,7 +58,7 @@ def pytest_collection_modifyitems(config, items):
 def _beyond_a_sample(items, limit):
     cases = collections.defaultdict(list)
     for item in items:
-        if "triton" not in item.nodeid:
+        if not item.nodeid.startswith("tests/kernels/triton/"):
             cases[item.nodeid.partition("[")[0]].append(item)
     # Drawn at random, since every n-th case could miss a value of one parameter altogether.
     for test, group in cases.items():
