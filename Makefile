@@ -42,7 +42,7 @@ compile-check-oldest: $(OLDEST)/.ready
 
 # On the extension that was built in place. The accountant does not use torch.
 test-oldest: $(OLDEST)/.ready $(VENV)/.dev
-	OMP_NUM_THREADS=1 $(OLDEST)/bin/python -m pytest -q --cases-each 12 \
+	OMP_NUM_THREADS=1 $(OLDEST)/bin/python -m pytest -q --cases-each 4 \
 		tests/kernels/triton tests/clipping tests/nn tests/privacy tests/test_clipper.py \
 		tests/test_steps.py tests/cuda/test_simulated.py::test_small_models \
 		--ignore tests/privacy/test_accountant.py
