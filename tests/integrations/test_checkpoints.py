@@ -20,7 +20,7 @@ from tests.training import (
 from tests.truth import flat_grad
 
 # Written by fastdp 0.1.0 from `trained()`. Never write it again: every version must open it.
-VERSION_1 = Path(__file__).with_name("checkpoint_v1.pt")
+VERSION_1 = Path(__file__).parents[1] / "formats/v1/schedulers_checkpoint.pt"
 
 
 def fresh(**options):
