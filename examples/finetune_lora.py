@@ -4,36 +4,27 @@ Each line that is not blank is one record, the unit of privacy. About a tenth ar
 """
 
 import argparse
-import codecs
 import re
 import sys
 import unicodedata
 import zlib
 from pathlib import Path
 
-# UTF-32's marks come first, as one of them begins with one of UTF-16's.
-MARKS = {
-    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
-    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
-    "utf-8": (codecs.BOM_UTF8,),
-}
 # Unlike str.splitlines, this leaves form feeds and Unicode's separators inside their record.
 LINE_END = re.compile(r"\r\n|\r|\n")
 
 
-def read_records(path: Path, encoding: str = "utf-8") -> list[str]:
-    """A byte order mark overrides `encoding`."""
-    data = path.read_bytes()
-    encoding = next((name for name, marks in MARKS.items() if data.startswith(marks)), encoding)
+def read_records(path: Path, encoding: str = "utf-8-sig") -> list[str]:
+    """Returns the lines that are not blank, stripped and in Unicode's composed form."""
     advice = "Save it as UTF-8, or name its encoding with --encoding."
     try:
-        text = data.decode(encoding)
+        text = path.read_bytes().decode(encoding)
     except UnicodeDecodeError as error:
-        line = len(LINE_END.split(data[: error.start].decode(encoding, "replace")))
+        line = len(LINE_END.split(error.object[: error.start].decode(encoding, "replace")))
         raise ValueError(f"Line {line} of {path} is not {encoding} text. {advice}") from None
     if "\0" in text:
         raise ValueError(f"{path} holds NUL characters, so it is not {encoding} text. {advice}")
-    # Files that were joined have marks in the middle, and DOS ends a file with Ctrl-Z.
+    # Files that were joined have byte order marks in the middle, and DOS ends a file with Ctrl-Z.
     lines = (line.lstrip("\ufeff").strip() for line in LINE_END.split(text.removesuffix("\x1a")))
     return [unicodedata.normalize("NFC", line) for line in lines if line]
 
@@ -112,7 +103,7 @@ def above_zero(text: str) -> int:
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path, help="a text file with one record on each line")
-    parser.add_argument("--encoding", default="utf-8")
+    parser.add_argument("--encoding", default="utf-8-sig", help="such as cp1252; default: UTF-8")
     parser.add_argument("--show-records", action="store_true", help="print them, and stop")
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a name or a folder")
     parser.add_argument("--output", default="private-lora", help="the adapter's folder")
