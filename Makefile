@@ -11,7 +11,7 @@ BUILD_INPUTS := pyproject.toml setup.py $(filter csrc/%,$(NATIVE)) $(wildcard cs
 # One thread for each test process, since there is one process for each core.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --dist worksteal
 
-.PHONY: demo test lint format bench compile-check compile-check-oldest test-oldest gpu-report
+.PHONY: demo test test-quick lint format bench compile-check compile-check-oldest test-oldest gpu-report
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
@@ -19,9 +19,13 @@ demo: $(VENV)/.demo
 test: $(VENV)/.dev
 	$(PYTEST) $(ARGS)
 
+test-quick: $(VENV)/.dev
+	$(PYTEST) -m "not slow and not download" $(ARGS)
+
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
 
@@ -40,12 +44,15 @@ compile-check: $(VENV)/.dev
 compile-check-oldest: $(OLDEST)/.ready
 	$(OLDEST)/bin/python -m fastdp check --compile $(OLDEST_ARCHITECTURES)
 
-# On the extension that was built in place. The accountant does not use torch.
+# On the extension that was built in place. The accountant does not use torch, and
+# compile-check-oldest covers the models' launches.
 test-oldest: $(OLDEST)/.ready $(VENV)/.dev
 	OMP_NUM_THREADS=1 $(OLDEST)/bin/python -m pytest -q --cases-each 4 \
-		tests/kernels/triton tests/clipping tests/nn tests/privacy tests/test_clipper.py \
-		tests/test_steps.py tests/cuda/test_simulated.py::test_small_models \
-		--ignore tests/privacy/test_accountant.py
+		tests/distributed tests/kernels/triton tests/engine tests/nn tests/privacy \
+		tests/torch_compat tests/test_clipper.py tests/test_losses.py tests/test_steps.py \
+		tests/cuda/test_simulated.py::test_small_models \
+		--ignore tests/privacy/test_accountant.py --ignore tests/engine/compile \
+		--ignore tests/kernels/triton/test_model_cases.py
 
 # Installs nothing, so that it works offline with the packages at hand.
 gpu-report:
@@ -59,7 +66,7 @@ $(VENV)/.demo: $(BUILD_INPUTS) | $(BIN)/python
 	touch $@
 
 $(VENV)/.dev: $(BUILD_INPUTS) | $(BIN)/python
-	$(BIN)/python -m pip install -q -e '.[demo,bench,test,lint]'
+	$(BIN)/python -m pip install -q -e '.[test,lint]'
 	touch $@ $(VENV)/.demo
 
 # Triton 3.6's interpreter does not run on NumPy 2.4.

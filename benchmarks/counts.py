@@ -18,17 +18,17 @@ from tally import Tally, tallying
 from torch import Tensor, nn
 
 import fastdp
-from fastdp.clipping.layouts import Regular
-from fastdp.clipping.objective import Objective
-from fastdp.clipping.probe import Prover
-from fastdp.diagnostics.calls import PRECISIONS, using
+from fastdp._cli.calls import PRECISIONS, using
+from fastdp._engine.objective import Objective
+from fastdp._engine.rows.assignment import RowAssigner
+from fastdp._engine.rows.layouts import Regular
 
 # The most that a private step in bf16 may take of each, over the non-private step.
 LIMITS = {"flops": 1.17, "bytes": 1.35, "launches": 1.3}
 ROW = "{:<20} {:>4} {:>7} {:>10} {:>6} {:>8}  {}"
 
 
-def _batch_first(prover: Prover, objective: Objective) -> None:
+def _batch_first(assigner: RowAssigner, objective: Objective, is_new: bool) -> None:
     for site in objective.survey.sites:
         site.layout = Regular(0, objective.samples)
 
@@ -44,7 +44,7 @@ def _private_step(model: nn.Module, inputs: Tensor) -> tuple[Tally, Counter[str]
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     sums = [torch.empty(parameter.numel(), device="meta") for parameter in trainable]
     # The probe reads data. It runs on the first steps only, so it is no part of a steady step.
-    with mock.patch.object(Prover, "prove", _batch_first), tallying() as tally:
+    with mock.patch.object(RowAssigner, "_set_layouts", _batch_first), tallying() as tally:
         clipper.backward(_losses(model, inputs))
         tally.run_kernel("add_noise", inputs.device, sums, 1.0, 1.0, [0] * 8, 0, 0)
     matrices = {name for name, parameter in model.named_parameters() if parameter.dim() > 1}

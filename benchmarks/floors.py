@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from measure import interleaved_medians
 
-from fastdp.ops import signatures
+from fastdp._containers import tensors_in
+from fastdp.ops._tuning import signatures
 
 
 class Rates(NamedTuple):
@@ -48,8 +49,8 @@ def _flops(kernel: str, arguments: signatures.Arguments) -> int:
 def least_work(kernel: str, args: Sequence[Any], result: Any) -> tuple[int, int]:
     """The flops of the matrix products, and the bytes of each argument and result once."""
     arguments = signatures.named(kernel, args)
-    results = signatures.written(arguments) or signatures.tensors_in(result)
-    moved = sum(tensor.nbytes for tensor in [*signatures.tensors_in(args), *results])
+    results = signatures.written(arguments) or tensors_in(result)
+    moved = sum(tensor.nbytes for tensor in [*tensors_in(args), *results])
     if kernel == "tied_kept_terms":
         # Only the rows that were looked up.
         moved -= arguments["grads"].nbytes - arguments["g"].numel() * arguments["grads"].itemsize

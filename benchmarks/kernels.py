@@ -14,9 +14,10 @@ from compositions import PLAIN
 from floors import Rates, least_work, measure_rates
 from measure import environment, interleaved_medians
 
-from fastdp.diagnostics import calls
-from fastdp.diagnostics.calls import Call
-from fastdp.ops import backends, comparison, miniature, synthetic
+from fastdp._cli import calls
+from fastdp._cli.calls import Call
+from fastdp.ops import backends
+from fastdp.ops._tuning import comparison, miniature, synthetic
 
 # Larger calls are checked on fewer samples: float64 copies of them would not fit.
 CHECKED_ELEMENTS = 1 << 27

@@ -16,8 +16,8 @@ from step import BURST_SECONDS, setup_for
 from workloads import CPU_WORKLOADS, WORKLOADS
 
 import fastdp
-from fastdp.clipping.phases import PHASES
-from fastdp.diagnostics.timeline import OUTSIDE
+from fastdp._engine.phases import PHASES
+from fastdp.diagnostics.profiler.timeline import OUTSIDE
 
 ALLOWED = 0.05
 

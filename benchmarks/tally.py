@@ -12,10 +12,11 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 from torch.utils.flop_counter import flop_registry
 
+from fastdp._containers import tensors_in
 from fastdp.kernels import tensor_cores
 from fastdp.kernels.triton.launch import Launch, cdiv, device_function, recording
-from fastdp.ops import backends, library, signatures
-from fastdp.ops.signatures import tensors_in
+from fastdp.ops import backends, library
+from fastdp.ops._tuning import signatures
 
 _ALLOCATIONS = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty"}
 _NO_WORK = _ALLOCATIONS | {"_unsafe_view", "detach_"}

@@ -23,7 +23,7 @@ LONG_TESTS = (
     "tests/test_build.py",
     "tests/kernels/native/test_sanitized.py",
     "tests/benchmarks/test_gpu_report.py",
-    "tests/clipping/test_site.py",
+    "tests/engine/sites/test_contract.py",
     "tests/distributed/",
 )
 

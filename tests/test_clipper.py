@@ -24,6 +24,7 @@ from tests.truth import (
 both_schedules = pytest.mark.parametrize("schedule", ["one_pass", "two_pass"])
 
 
+@pytest.mark.slow
 @both_schedules
 @pytest.mark.parametrize("routes", [None, "ghost", "keep", "stream"])
 @pytest.mark.parametrize("backend", ["torch", "native", "triton"])
@@ -256,6 +257,7 @@ def test_padding_samples_add_nothing(schedule):
     with pytest.raises(ValueError, match="5 samples"):
         clipper.backward(wavy_losses(model, ids), keep[:4])
     # Padding by a BatchMemoryManager counts on top of the user's own mask.
-    clipper._keep = torch.arange(5) < 4
-    clipper.backward(wavy_losses(model, ids), keep | ~clipper._keep)
+    unpadded = torch.arange(5) < 4
+    clipper.__fastdp_core__.sum.hooks.sample_mask.register(lambda: unpadded)
+    clipper.backward(wavy_losses(model, ids), keep | ~unpadded)
     assert_sums(model, truth, truth.middle_bound)

@@ -6,8 +6,10 @@ import pytest
 import torch
 
 import fastdp
-from tests.nn.test_interception import FAST, sequences, with_parameters
+from tests.engine.interception.test_functions import FAST, sequences, with_parameters
 from tests.truth import wavy_losses
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize("schedule", ["one_pass", "two_pass"])

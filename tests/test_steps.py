@@ -11,6 +11,8 @@ import fastdp
 from fastdp.ops import backends
 from tests.truth import every_layer, flat_grad, loop, mlp, stock_copy, wavy_losses
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(params=["torch", "native", "triton"])
 def backend(request, device, monkeypatch):

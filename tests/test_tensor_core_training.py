@@ -18,7 +18,10 @@ from fastdp.ops import backends
 from tests.truth import flat_grad, loop, routes_of
 
 pytest.importorskip("triton")
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning"),
+]
 NOISE_MULTIPLIER = 0.05
 SHARED_KERNELS = {
     "grams.ghost_terms",

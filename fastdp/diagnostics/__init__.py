@@ -1,1 +1,1 @@
-"""Reports on what runs where, and tests of the kernels on the machine at hand."""
+"""Tools that look at a user's model and training loop. Nothing that they report is private."""

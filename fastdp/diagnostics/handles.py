@@ -3,61 +3,55 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor
 
-from fastdp.clipper import Clipper
-from fastdp.clipping.schedules import Job
-from fastdp.nn.replicas import unwrapped
-from fastdp.privacy.optimizer import wrapper_chain
+from fastdp._clipper_core import ClipperCore
+from fastdp._distributed.ddp import unwrapped
+from fastdp._engine.backward import PreparedBackward
+from fastdp._engine.model_outputs import calls_behind
+from fastdp._torch_compat.runtime import without_subclass_functions
+from fastdp.privacy.optimizer import DPOptimizer, wrapper_chain
 
 Result = TypeVar("Result")
 
 
-def clipper_of(source: Any) -> Clipper:
+def core_of(source: Any) -> ClipperCore:
+    """The core of the clipper that `source` is, or holds."""
     found = wrapper_chain(source)[-1]
-    found = getattr(unwrapped(found), "_clipper", found)
-    if not isinstance(found, Clipper):
+    found = found.clipper if isinstance(found, DPOptimizer) else unwrapped(found)
+    core = getattr(found, "__fastdp_core__", None)
+    if core is None:
         raise TypeError(
             "clipper must be a fastdp.Clipper, a NormMonitor, a DPOptimizer or the model that "
             f"make_private returned, not {type(source).__name__}"
         )
-    return found
+    return core
 
 
-def clips(clipper: Clipper) -> bool:
-    """The clipper inside a `NormMonitor` is diverted for good."""
-    return clipper._diversion is None
+def look_at(
+    core: ClipperCore, losses: Any, keep: Tensor | None, look: Callable[[PreparedBackward], Result]
+) -> Result | None:
+    """Makes all the checks of a backward call, then returns `look` of it in place of clipping.
 
+    Nothing is written or accounted for. An empty batch that has no graph gives None.
+    """
+    losses, results = getattr(losses, "loss_per_sample", losses), list[Result]()
 
-def _backward(clipper: Clipper, losses: Tensor, keep: Tensor | None) -> None:
-    with torch._C.DisableTorchFunctionSubclass():
+    def action(prepared: PreparedBackward) -> None:
+        results.append(look(prepared))
+
+    with without_subclass_functions():
         if not isinstance(losses, Tensor) or losses.dim():
-            clipper.backward(losses, keep)
-            return
+            core.backward(losses, keep, action)
+            return results[0] if results else None
         if keep is not None:
             raise ValueError("keep needs one loss per sample, not a scalar")
-        clipper._refresh()
+        core.refresh()
         # Not `losses.backward()`: the loss of another model would be written to its `.grad`.
-        calls = vars(losses).get("_calls")
-        if not (calls and clipper._scalar_backward(losses, calls, {})):
+        calls = calls_behind(losses)
+        if not (calls and core.scalar_backward(losses, calls, {}, action)):
             raise ValueError(
                 "A scalar loss must be computed, with gradients on, from what the clipper's "
                 "uncompiled model(...) returned. Otherwise give one loss per sample."
             )
-
-
-def look_at(
-    clipper: Clipper, losses: Any, keep: Tensor | None, look: Callable[[Job], Result]
-) -> Result | None:
-    """Makes all the checks of a backward, then runs `look` in its place.
-
-    Nothing is written or accounted for. An empty batch that has no graph gives None.
-    """
-    results: list[Result] = []
-    earlier, clipper._diversion = clipper._diversion, lambda job: results.append(look(job))
-    try:
-        _backward(clipper, getattr(losses, "loss_per_sample", losses), keep)
-    finally:
-        clipper._diversion = earlier
-    return results[0] if results else None
+    return results[0]

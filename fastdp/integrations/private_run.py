@@ -9,10 +9,10 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
+from fastdp._engine.clip_functions import ADAPTIVE, Bounds
 from fastdp.clipper import Clipper
-from fastdp.clipping.bounds import ADAPTIVE, Bounds
 from fastdp.errors import FastDPError
-from fastdp.integrations.parts import PartLoader
+from fastdp.integrations.trainer_loader import PartLoader
 from fastdp.ops.checks import positive
 from fastdp.privacy.accountant import Accountant, probability
 from fastdp.privacy.adaptive import AdaptiveBound
@@ -83,7 +83,10 @@ class PrivateRun:
         steps_planned: float,
         **clipper_defaults: Any,
     ) -> DPOptimizer:
-        """Attaches a clipper, and returns the optimizer that takes the place of the given one."""
+        """Attaches a clipper, and returns the optimizer that takes the place of the given one.
+
+        `model` may be inside its `DistributedDataParallel`.
+        """
         check_inner(optimizer)
         if steps_done > len(self.accountant):
             raise FastDPError(
@@ -104,8 +107,6 @@ class PrivateRun:
         except BaseException:
             clipper.remove()
             raise
-        self._steps_seen = len(self.accountant)
-        self._guard = optimizer.register_step_pre_hook(self._refuse_step_without_noise)
         self.optimizer, self.noise_multiplier, self._model = private, noise, model
         return private
 
@@ -115,9 +116,8 @@ class PrivateRun:
             self._adapted_bound = self._bound_to_keep()
             self._model.zero_grad()
             self.optimizer.clipper.remove()
-            self._guard.remove()
             self.optimizer = None
-            del self._model, self._guard
+            del self._model
 
     def state_dict(self) -> dict[str, Any]:
         """Plain values only, which suit JSON and `torch.load(weights_only=True)`."""
@@ -169,13 +169,3 @@ class PrivateRun:
                 stacklevel=2,
             )
         return noise
-
-    def _refuse_step_without_noise(self, *_: Any) -> None:
-        """The private optimizer has each step accounted just before the inner one takes it."""
-        steps, seen = len(self.accountant), self._steps_seen
-        if steps == seen:
-            raise FastDPError(
-                "The plain optimizer was stepped directly, which would apply gradients without "
-                "noise. Step the optimizer that the trainer passes to its hooks."
-            )
-        self._steps_seen = steps

@@ -27,7 +27,7 @@ def is_aligned(rows: Tensor) -> bool:
 
 
 def zero_padded(rows: Tensor, axis: int = -1) -> Tensor:
-    """A contiguous copy, in which `axis` goes on with zeros to a whole number of 16 bytes."""
+    """Returns a contiguous copy in which `axis` is padded with zeros to a multiple of 16 bytes."""
     size, later_axes = rows.shape[axis], rows.dim() - 1 - axis % rows.dim()
     missing = padded_width(size, rows.itemsize) - size
     if not missing:
@@ -41,7 +41,7 @@ def aligned(rows: Tensor) -> Tensor:
 
 
 def with_padding(rows: Tensor) -> Tensor:
-    """Aligned rows, widened to the next boundary. The extra columns may hold anything."""
+    """Returns a view of aligned rows that includes their padding, which may hold any values."""
     *leading, width = rows.shape
     shape = (*leading, padded_width(width, rows.itemsize))
     return rows.as_strided(shape, (*rows.stride()[:-1], 1))

@@ -1,4 +1,4 @@
-"""What a backend offers for one job."""
+"""The interface through which a backend offers a kernel."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,11 +9,12 @@ def _anything(*args: Any) -> bool:
 
 
 class Kernel(NamedTuple):
-    """`run` has the signature of the reference function of the same name.
+    """One backend's implementation of one kernel.
 
-    `accepts` takes the same arguments and says, from shapes, strides and dtypes alone, whether
-    `run` handles them. `variants` are other ways to the same result, such as other tile sizes, each
-    with a label. Only the tuner chooses one.
+    `run` has the signature of the reference function of the same name. `accepts` takes the same
+    arguments and says, from shapes, strides and dtypes alone, whether `run` handles them.
+    `variants` are labelled alternatives with the same result, such as other tile sizes. Only the
+    tuner chooses a variant.
     """
 
     run: Callable[..., Any]
@@ -21,7 +22,7 @@ class Kernel(NamedTuple):
     variants: tuple[tuple[str, Any], ...] = ()
 
     def accepting(self, name: str, *args: Any) -> dict[str, "Kernel"]:
-        """This kernel as `name` if it accepts `args`, and each variant that does too."""
+        """Returns this kernel and its variants by name, leaving out those that reject `args`."""
         if not self.accepts(*args):
             return {}
         others = {f"{name} {label}": one for label, one in self.variants if one.accepts(*args)}

@@ -11,7 +11,7 @@ from fastdp.kernels.numerics import wide
 
 
 def ghost_norms(one_layer: Kernel) -> Kernel:
-    """`grouped_ghost_norms` from `linear_ghost_norms`."""
+    """Builds a `grouped_ghost_norms` kernel that calls `linear_ghost_norms` for each layer."""
 
     def grouped_ghost_norms(
         activations: list[Tensor], output_grads: list[Tensor], biases: list[bool]
@@ -42,7 +42,7 @@ def _calls(
 
 
 def clipped_sums(one_layer: Kernel) -> Kernel:
-    """`grouped_clipped_sums` from `linear_clipped_sum`."""
+    """Builds a `grouped_clipped_sums` kernel that calls `linear_clipped_sum` for each layer."""
 
     def grouped_clipped_sums(
         activations: list[Tensor],

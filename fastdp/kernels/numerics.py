@@ -3,13 +3,14 @@
 import torch
 from torch import Tensor
 
-# The margin that every factored norm carries, in roundings of S².
+# The margin on every ghost, stream and embedding norm, in units of u·S², with u the unit roundoff.
 BASE_ROUNDINGS = 4.0
-# Unrelated rows give a squared norm near S²/T. This far below that, rows count as cancelling.
+# Unrelated rows give a squared norm near S²/T. Rows count as cancelling if it is this many times
+# smaller.
 CANCELLATION = 4.0
 # A Gram entry adds at most this many terms in sequence; longer rows are summed in two levels.
 GRAM_RUN = 1024
-# The grouped kernels, which lose little time at the end of a run, take shorter ones.
+# The grouped kernels use shorter runs, since starting a new one costs them little.
 GROUPED_GRAM_RUN = 256
 # Tensor cores truncate as they add, so a clipped sum starts a new accumulator after this many rows.
 TENSOR_CORE_SUM_RUN = 16_384
@@ -30,19 +31,19 @@ def unit_roundoff(dtype: torch.dtype) -> float:
 
 
 def underflow_floor(width: int, dtype: torch.dtype) -> float:
-    """Added to a row's squared norm, so that the margin covers products that underflow."""
+    """Returns what to add to a row's squared norm so that the margin also covers underflow."""
     return width * torch.finfo(dtype).tiny / (BASE_ROUNDINGS * unit_roundoff(dtype))
 
 
 def total_floor(dtype: torch.dtype) -> float:
-    """Added to a sample's squared norm: what 2³⁶ squares can lose by underflow."""
+    """Returns what to add to a sample's squared norm: what 2³⁶ squares can lose to underflow."""
     return torch.finfo(dtype).tiny * 2.0**36
 
 
 def gram_roundings(width: int, truncating: bool = False) -> float:
-    """The error of a Gram entry, in roundings: n equal terms added in sequence lose up to n/2.
+    """Returns the worst error of a Gram entry over rows of `width`, in units of the roundoff.
 
-    On tensor cores, which truncate, they lose up to n.
+    Adding n equal terms in sequence loses up to n/2 units, or n on tensor cores, which truncate.
     """
     if truncating:
         return min(width, GRAM_RUN) + width // GROUPED_GRAM_RUN
@@ -57,7 +58,10 @@ def magnitude(a_squares: Tensor, g_squares: Tensor, d: int, p: int) -> Tensor:
 
 
 def with_base_margin(squares: Tensor, s_squared: Tensor) -> Tensor:
-    """Covers the rounding of a sum that adds a sample's rows in another order than its norm."""
+    """Adds 4u·S² to squared norms, to cover the clipped sum's rounding.
+
+    The sum adds a sample's rows in another order than the norm did, so it rounds differently.
+    """
     return squares + BASE_ROUNDINGS * unit_roundoff(squares.dtype) * s_squared
 
 

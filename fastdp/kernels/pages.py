@@ -1,4 +1,4 @@
-"""Large new CPU buffers, whose page faults can take longer than filling them."""
+"""Huge pages for large CPU buffers, whose page faults can take longer than filling them."""
 
 import ctypes
 import mmap

@@ -28,20 +28,23 @@ def _has_bf16_cores(device: torch.device) -> bool:
 
 
 def takes(tensor: Tensor) -> bool:
-    """Whether it has 16 bits and lies on a GPU that multiplies such matrices."""
+    """Whether `tensor` has 16 bits and is on a GPU that can multiply it with an fp32 result."""
     return tensor.is_cuda and tensor.dtype in HALVES and _has_bf16_cores(tensor.device)
 
 
 def multiply(left: Tensor, right: Tensor) -> Tensor:
     """`[N,m,k] @ [N,k,n]` in fp32, for operands of one 16-bit dtype."""
     if len(left) == 1:
-        # Only the plain product may split its terms over the device.
+        # Unlike bmm, mm may split the inner dimension over the GPU's multiprocessors.
         return torch.mm(left[0], right[0], out_dtype=torch.float32)[None]
     return torch.bmm(left, right, out_dtype=torch.float32)
 
 
 def bf16_parts(values: Tensor, count: int | None = None) -> list[Tensor]:
-    """bf16 tensors that add up to `values`, largest first: exactly, or to 8·`count` bits."""
+    """Splits `values` into bf16 tensors that add up to it, largest first.
+
+    The split is exact, unless `count` limits it to that many parts of 8 bits each.
+    """
     parts = [values.bfloat16()]
     for _ in range((count or _PARTS[values.dtype]) - 1):
         values = values.float() - parts[-1]
@@ -52,14 +55,14 @@ def bf16_parts(values: Tensor, count: int | None = None) -> list[Tensor]:
 def product(left: Tensor, right: Tensor, parts: int | None = None) -> Tensor:
     """`[..., m, k] @ [..., k, n]` in fp32. Operands of different dtypes are split into bf16 parts.
 
-    `parts` limits those of an fp32 operand, which is then no longer exact.
+    `parts` limits how many parts an fp32 operand gets. With fewer than three it is rounded.
     """
     lefts, rights = [left], [right]
     if left.dtype != right.dtype:
         lefts, rights = (
             bf16_parts(x, parts if x.dtype == torch.float32 else None) for x in (left, right)
         )
-    # Smallest first. Each is a product of its own, or the large ones would truncate the small.
+    # Separate products, added smallest first. In one accumulator the small would be truncated away.
     total, *others = (
         multiply(x.reshape(-1, *x.shape[-2:]), y.reshape(-1, *y.shape[-2:]))
         for x in reversed(lefts)

@@ -8,10 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from fastdp.clipping.compiled import Port, compiled_channels
-from fastdp.nn import traced
+from fastdp._engine.interception.mode import Interceptor
+from fastdp._engine.interception.scope import CompiledScope, innermost_scope
+from fastdp._engine.sites.ports import Port
+from fastdp._torch_compat.modules import is_compile_wrapper, own_children, own_parameters
+from fastdp._torch_compat.runtime import is_being_compiled, is_in_backward, pop_mode, push_mode
 from fastdp.nn.inspection import forward_check
-from fastdp.nn.interception import Interceptor
 from fastdp.nn.layers import DPLayer, Embedding
 
 # A module answers to one clipper. The hooks on the model keep an attachment alive.
@@ -33,42 +35,37 @@ class ModuleHook:
 
 
 class LayerPort(Port):
+    """The port of a DP layer, which also needs to know whether it is being intercepted."""
+
     def __init__(self, layer: nn.Module, interceptor: Interceptor) -> None:
         super().__init__(interceptor.sites.channel, layer)
         self.interceptor = interceptor
 
 
-def _is_being_compiled() -> bool:
-    """Also between the graphs of a model that has graph breaks."""
-    return torch.compiler.is_compiling() or bool(
-        torch._C._dynamo.eval_frame.get_eval_frame_callback()
-    )
-
-
 def _needs_scope(module: nn.Module) -> bool:
     """Whether a compiled call of it must be intercepted."""
-    loose = any(parameter is not None for parameter in module._parameters.values())
+    loose = any(parameter is not None for parameter in own_parameters(module).values())
     tables = any(isinstance(child, Embedding) for child in module.children())
     return not isinstance(module, DPLayer) and (loose or tables)
 
 
 def _enter_scope(module: nn.Module) -> None:
     scope = getattr(module, "_scope", None)
-    if scope is not None and _is_being_compiled():
-        torch._C._push_on_torch_function_stack(scope)
+    if scope is not None and is_being_compiled():
+        push_mode(scope)
 
 
 def _leave_scope(module: nn.Module) -> None:
     scope = getattr(module, "_scope", None)
-    if scope is not None and traced.innermost() is scope:
-        torch._C._pop_torch_function_stack()
+    if scope is not None and innermost_scope() is scope:
+        pop_mode()
 
 
 class Attachment:
-    """Takes over from any clipper that already has one of the model's modules.
+    """The ports and hooks of one clipper on its model. It takes over from any earlier clipper.
 
-    While it is awake, the interceptor is active from the outermost call of any module to its end.
-    It falls asleep once a step has shown that the DP layers do all the work.
+    While `is_intercepting`, the interceptor is active from the outermost call of any module to the
+    end of that call. It is turned off once a step has shown that the DP layers do all the work.
     """
 
     def __init__(
@@ -78,51 +75,55 @@ class Attachment:
         after_forward: Callable[..., None],
         on_takeover: Callable[[], None],
     ) -> None:
-        self._model, self._on_takeover = model, on_takeover
+        self._model, self.on_takeover = model, on_takeover
         self._modules = dict(model.named_modules())
         for module in self._modules.values():
             if earlier := _attachments.get(id(module)):
-                earlier._on_takeover()
+                earlier.on_takeover()
         self.interceptor = Interceptor(channel)
         self._after_forward = after_forward
+        self._ports: list[Port] = []
         self._hooks = self._bracket(model, self._before_model, self._after_model)
         for name, module in self._modules.items():
             if isinstance(module, DPLayer):
-                module._port = LayerPort(module, self.interceptor)
+                vars(module)["_port"] = port = LayerPort(module, self.interceptor)
+                self._ports.append(port)
             if scoped := _needs_scope(module):
-                vars(module)["_scope"] = traced.TracedInterceptor(Port(channel, module))
+                self._ports.append(Port(channel, module))
+                vars(module)["_scope"] = CompiledScope(self._ports[-1])
             if isinstance(module, DPLayer) or scoped or module is model:
                 _attachments[id(module)] = self
             if check := forward_check(name, module):
                 self._hooks.append(module.register_forward_pre_hook(ModuleHook(check)))
-        self._awake = False
+        self.is_intercepting = False
         self._watching: list[RemovableHandle] = []
         # The module whose call activated the interceptor.
         self._outermost: nn.Module | None = None
-        # Frozen parameters outside DP layers, which may be unfrozen while it sleeps.
+        # Frozen parameters outside DP layers, which may be unfrozen while interception is off.
         self._loose: list[Tensor] = []
-        self.wake()
+        self.start_intercepting()
 
-    def wake(self) -> None:
-        if self._awake:
+    @property
+    def was_compiled(self) -> bool:
+        """Whether a compiled graph of the model has run backward."""
+        return any(port.was_compiled for port in self._ports)
+
+    def start_intercepting(self) -> None:
+        """Has the model's torch calls watched from its next forward on."""
+        if self.is_intercepting:
             return
-        self._awake = True
+        self.is_intercepting = True
         for module in self._model.modules():
-            plain = isinstance(module, DPLayer) and not module._modules
-            if (
-                module is not self._model
-                and not plain
-                and next(module.parameters(), None) is not None
-            ):
+            plain = isinstance(module, DPLayer) and not own_children(module)
+            # TorchScript takes no hooks. Its parameters' guards refuse it if it trains.
+            if module is self._model or plain or isinstance(module, torch.jit.ScriptModule):
+                continue
+            if next(module.parameters(), None) is not None:
                 self._watching += self._bracket(module, self._before, self._after)
 
-    def rest(self) -> None:
-        """For after a step that went well."""
-        if (
-            not self._awake
-            or self.interceptor.needed
-            or self.interceptor.sites.channel in compiled_channels
-        ):
+    def stop_intercepting_if_idle(self) -> None:
+        """Turns interception off if the last step, which went well, used only DP layers."""
+        if not self.is_intercepting or self.interceptor.needed or self.was_compiled:
             return
         self._loose = [
             parameter
@@ -131,23 +132,24 @@ class Attachment:
             for parameter in module.parameters(recurse=False)
         ]
         if not any(parameter.requires_grad for parameter in self._loose):
-            self._sleep()
+            self._stop_intercepting()
 
     def remove(self) -> None:
-        self._sleep()
+        self._stop_intercepting()
         for hook in self._hooks:
             hook.remove()
+        self._ports.clear()
         for module in self._modules.values():
             if _attachments.get(id(module)) is self:
                 del _attachments[id(module)]
                 vars(module).pop("_port", None)
                 vars(module).pop("_scope", None)
 
-    def _sleep(self) -> None:
+    def _stop_intercepting(self) -> None:
         self._deactivate()
         for hook in self._watching:
             hook.remove()
-        self._awake, self._watching = False, []
+        self.is_intercepting, self._watching = False, []
 
     @staticmethod
     def _bracket(
@@ -161,11 +163,11 @@ class Attachment:
     def _before_model(self, model: nn.Module, args: Any, kwargs: Any) -> None:
         _enter_scope(model)
         # What torch.compile returns would be compiled again whenever the interceptor came or went.
-        if _is_being_compiled() or not torch.is_grad_enabled() or hasattr(model, "_orig_mod"):
+        if is_being_compiled() or not torch.is_grad_enabled() or is_compile_wrapper(model):
             return
         if self.interceptor.needed or any([parameter.requires_grad for parameter in self._loose]):
-            self.wake()
-        if self._awake:
+            self.start_intercepting()
+        if self.is_intercepting:
             self.interceptor.note_inputs([*args, *kwargs.values()])
             if not self.interceptor.is_active:
                 self.interceptor.__enter__()
@@ -176,10 +178,10 @@ class Attachment:
 
     def _before(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         _enter_scope(module)
-        if _is_being_compiled() or not torch.is_grad_enabled() or self.interceptor.is_active:
+        if is_being_compiled() or not torch.is_grad_enabled() or self.interceptor.is_active:
             return
         # What a checkpoint runs again in backward has had its marks since the forward.
-        if torch._C._current_graph_task_id() == -1:
+        if not is_in_backward():
             self.interceptor.note_inputs([*args, *kwargs.values()])
         self.interceptor.__enter__()
         self._outermost = module

@@ -22,6 +22,14 @@ def convert(model: Model) -> Model:
     The modules and their parameters stay the same objects, so `state_dict` keys, hooks,
     `isinstance` results and outputs do not change. Subclasses of torch's layers are left alone,
     since they may compute something else. Returns `model`.
+
+    Raises:
+        TypeError: If `model` is not a module.
+
+    Example:
+        >>> model = fastdp.convert(nn.Sequential(nn.Linear(4, 2)))
+        >>> type(model[0]) is fastdp.nn.Linear
+        True
     """
     check_model(model)
     for module in model.modules():

@@ -5,6 +5,8 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
+from fastdp._torch_compat.modules import own_buffers
+
 Model = TypeVar("Model", bound=nn.Module)
 
 
@@ -13,7 +15,7 @@ def copy_model(model: Model, replacements: dict[int, Any] | None = None) -> Mode
     memo = dict(replacements or {})
     for module in model.modules():
         # deepcopy refuses a lazy buffer, and a computed tensor such as `weight_norm`'s weight.
-        for value in (*vars(module).values(), *module._buffers.values()):
+        for value in (*vars(module).values(), *own_buffers(module).values()):
             if isinstance(value, nn.UninitializedBuffer):
                 place: dict[str, Any] = {"device": value.device, "dtype": value.dtype}
                 memo[id(value)] = nn.UninitializedBuffer(**place)

@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
-from torch.nn.modules.instancenorm import _InstanceNorm
 
-from fastdp.clipping.slots import Member
+from fastdp._engine.interception.layer_functions import lookup_refusal
+from fastdp._engine.parameters import Member
+from fastdp._torch_compat import fsdp
+from fastdp._torch_compat.distributed import is_dtensor
+from fastdp._torch_compat.modules import BatchNorm, InstanceNorm, own_parameters
 from fastdp.errors import FastDPError
-from fastdp.nn import fsdp
 from fastdp.ops.checks import FLOATS
 
 PARALLELISM_REFUSAL = (
@@ -37,20 +38,6 @@ def _instance_norm(module: Any) -> str | None:
     return None
 
 
-def lookup_refusal(max_norm: float | None, scale_grad_by_freq: bool) -> str | None:
-    if max_norm is not None:
-        return (
-            "max_norm rewrites the rows of the tokens seen, which writes the data into the model "
-            "without noise. Set max_norm=None."
-        )
-    if scale_grad_by_freq:
-        return (
-            "scale_grad_by_freq divides by counts over the whole batch, which mixes samples. Set "
-            "scale_grad_by_freq=False."
-        )
-    return None
-
-
 def _embedding(module: Any) -> str | None:
     trains = any(parameter.requires_grad for parameter in module.parameters())
     return lookup_refusal(module.max_norm, module.scale_grad_by_freq and trains)
@@ -71,8 +58,8 @@ _WRAPPERS = {
     "DDP": "The composable replicate() is not supported. Use DistributedDataParallel.",
 }
 _WRITERS = (
-    (_BatchNorm, _batch_norm),
-    (_InstanceNorm, _instance_norm),
+    (BatchNorm, _batch_norm),
+    (InstanceNorm, _instance_norm),
     (nn.Embedding | nn.EmbeddingBag, _embedding),
 )
 
@@ -134,7 +121,7 @@ def inspect_model(model: nn.Module) -> list[Member]:
             _refuse_if(check, name, module)
         if is_sharded:
             sharded |= _sharded_parameters(name, module)
-        for attribute, parameter in module._parameters.items():
+        for attribute, parameter in own_parameters(module).items():
             if parameter is None:
                 continue
             if sharded and id(parameter) in sharded:
@@ -145,7 +132,7 @@ def inspect_model(model: nn.Module) -> list[Member]:
                     raise _not_plain(name, attribute, stored)
             elif type(parameter) is nn.Parameter and parameter.dtype in FLOATS:
                 members.append(Member(parameter, name, attribute, module))
-            elif type(parameter).__name__ == "DTensor":
+            elif is_dtensor(parameter):
                 raise FastDPError(
                     f"Parameter {attribute!r} of module {name!r} is a DTensor that no "
                     f"fully_shard within the model manages. {PARALLELISM_REFUSAL}"
@@ -156,6 +143,7 @@ def inspect_model(model: nn.Module) -> list[Member]:
 
 
 def extra_members(tensors: Iterable[Tensor] | Mapping[str, Tensor]) -> list[Member]:
+    """Checks the argument `extra_parameters`, and returns its tensors with their names."""
     if isinstance(tensors, Tensor) or not isinstance(tensors, Iterable):
         raise TypeError("extra_parameters must be an iterable or a mapping of tensors")
     if not isinstance(tensors, Mapping):

@@ -6,20 +6,24 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastdp.clipping import rules
-from fastdp.clipping.compiled import run_compiled_site
-from fastdp.clipping.ruled import run_site
-from fastdp.clipping.site import sites_are_made
+from fastdp._engine.interception.origins import mark_data
+from fastdp._engine.interception.scope import innermost_scope, set_copies
+from fastdp._engine.sites import rules
+from fastdp._engine.sites.contract import sites_are_made
+from fastdp._engine.sites.layer import run_site
+from fastdp._torch_compat import modules
+from fastdp._torch_compat.runtime import without_torch_function
 from fastdp.kernels.numerics import wide
-from fastdp.nn import traced
-from fastdp.nn.origins import mark_data
 
 if TYPE_CHECKING:
     from fastdp.nn.attachment import LayerPort
 
 
 class DPLayer(nn.Module):
-    """Comes before a torch layer in the bases. Adds no parameter, buffer or constructor."""
+    """Runs a torch layer as a site while a clipper is attached.
+
+    It comes before the torch layer in the bases, and adds no parameter, buffer or constructor.
+    """
 
     # Set while a clipper is attached.
     _port: "LayerPort | None" = None
@@ -28,7 +32,7 @@ class DPLayer(nn.Module):
         raise NotImplementedError
 
     def _sample_axes(self) -> int:
-        """An input with no more axes than this has no batch axis."""
+        """The number of axes of an input that has no batch axis."""
         raise NotImplementedError
 
     def _prepared(self, x: Tensor) -> Tensor:
@@ -40,8 +44,9 @@ class DPLayer(nn.Module):
             return super().forward(input)
         compiling = torch.compiler.is_compiling()
         watched = not compiling and port.interceptor.is_active
-        weight: Any = self._parameters.get("weight")
-        bias = self._parameters.get("bias")
+        parameters = modules.own_parameters(self)
+        weight: Any = parameters.get("weight")
+        bias = parameters.get("bias")
         own = type(weight) is nn.Parameter and (
             type(bias) is nn.Parameter or getattr(self, "bias", None) is None
         )
@@ -55,7 +60,7 @@ class DPLayer(nn.Module):
             return self._run_traced(port, input, weight, bias)
         if not watched:
             return self._run_site(port, input, weight, bias, True)
-        with torch._C.DisableTorchFunction():
+        with without_torch_function():
             on_data = port.interceptor.is_data(input)
             port.interceptor.needed |= not on_data
             output = self._run_site(port, input, weight, bias, on_data)
@@ -70,6 +75,8 @@ class DPLayer(nn.Module):
         unbatched = input.dim() == self._sample_axes()
         x = self._prepared(input[None] if unbatched else input)
         if torch.compiler.is_compiling():
+            from fastdp._engine.compile.site import run_compiled_site
+
             output = run_compiled_site(port, self._rule(x), x, weight, bias)
         else:
             output = run_site(port.channel, self._rule(x), x, weight, bias, on_data)
@@ -86,17 +93,17 @@ class Linear(DPLayer, nn.Linear):
         return rules.LinearRule()
 
 
-class _Conv(DPLayer, nn.modules.conv._ConvNd):
+class _Conv(DPLayer, modules.Conv):
     def _sample_axes(self) -> int:
         return len(self.kernel_size) + 1
 
     def _padding(self) -> tuple[int, ...] | None:
-        """What the kernels can pad by themselves: zeros, the same at both ends."""
+        """The padding, if the kernels can apply it themselves: zeros, the same at both ends."""
         if self.padding_mode != "zeros":
             return None
         if not isinstance(self.padding, str):
             return self._per_axis(self.padding)
-        ends = self._reversed_padding_repeated_twice
+        ends = modules.pad_widths(self)
         return tuple(ends[::-2]) if ends[0::2] == ends[1::2] else None
 
     def _per_axis(self, setting: Any) -> tuple[int, ...]:
@@ -108,7 +115,7 @@ class _Conv(DPLayer, nn.modules.conv._ConvNd):
         if self._padding() is not None:
             return x
         mode = "constant" if self.padding_mode == "zeros" else self.padding_mode
-        return F.pad(x, self._reversed_padding_repeated_twice, mode)
+        return F.pad(x, modules.pad_widths(self), mode)
 
     def _rule(self, x: Tensor) -> rules.Rule:
         stride, dilation = self._per_axis(self.stride), self._per_axis(self.dilation)
@@ -136,8 +143,8 @@ class Embedding(DPLayer, nn.Embedding):
     def _run_traced(self, port: "LayerPort", x: Tensor, weight: Tensor, bias: Any) -> Tensor:
         output = self._run_site(port, x, weight, None, True)
         # It may be a position table, which would be broadcast over the batch.
-        if traced.innermost() is not None and (x.dim() == 1 or x.shape[:1] == (1,)):
-            traced.note(
+        if innermost_scope() is not None and (x.dim() == 1 or x.shape[:1] == (1,)):
+            set_copies(
                 output, lambda n: self._run_site(port, x.expand(n, *x.shape), weight, None, True)
             )
         return output
@@ -182,18 +189,18 @@ class GroupNorm(DPLayer, nn.GroupNorm):
         return rules.GroupNormRule(self.eps, self.num_groups)
 
 
-class _InstanceNorm(DPLayer, nn.modules.instancenorm._InstanceNorm):
+class _InstanceNorm(DPLayer, modules.InstanceNorm):
     def forward(self, input: Tensor) -> Tensor:
         # With running statistics in eval mode it is another function, which is intercepted.
         if self.track_running_stats:
-            return nn.modules.instancenorm._InstanceNorm.forward(self, input)
+            return modules.InstanceNorm.forward(self, input)
         return super().forward(input)
 
     def _sample_axes(self) -> int:
-        return self._get_no_batch_dim()
+        return modules.unbatched_axes(self)
 
     def _prepared(self, x: Tensor) -> Tensor:
-        self._check_input_dim(x)
+        modules.check_input_axes(self, x)
         return x
 
     def _rule(self, x: Tensor) -> rules.Rule:

@@ -6,9 +6,14 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
-from torch.nn.modules.instancenorm import _InstanceNorm
 
+from fastdp._torch_compat.modules import (
+    BatchNorm,
+    InstanceNorm,
+    check_input_axes,
+    copy_hooks,
+    own_children,
+)
 from fastdp.errors import FastDPError
 from fastdp.nn.convert import check_model
 from fastdp.nn.copies import copy_model
@@ -22,11 +27,22 @@ _INSTANCE_NORMS = {
 
 
 class ModuleValidator:
-    """Opacus's `ModuleValidator`, with fastdp's rules. Its errors are `FastDPError`s."""
+    """Finds and replaces the modules that mix samples or store data, with Opacus's interface.
+
+    It looks at each module's class and settings. It cannot see mixing inside a `forward`:
+    the clipper's probe and `fastdp.verify` look for that.
+
+    Example:
+        >>> model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8))
+        >>> fastdp.ModuleValidator.is_valid(model)
+        False
+        >>> type(fastdp.ModuleValidator.fix(model)[1]).__name__
+        'GroupNorm'
+    """
 
     @classmethod
     def validate(cls, module: nn.Module, *, strict: bool = False) -> list[FastDPError]:
-        """One error for each module that is refused as it is now. `strict` raises them as one."""
+        """Returns a `FastDPError` for each module that is refused. `strict` raises them as one."""
         check_model(module)
         errors = [error for name, part in module.named_modules() if (error := _refusal(name, part))]
         if not errors:
@@ -40,6 +56,7 @@ class ModuleValidator:
 
     @classmethod
     def is_valid(cls, module: nn.Module) -> bool:
+        """Whether `validate` finds nothing."""
         return not cls.validate(module)
 
     @classmethod
@@ -56,6 +73,9 @@ class ModuleValidator:
             module: The model.
             replace_bn_with_in: Replaces BatchNorm with InstanceNorm instead.
             num_groups: By default gcd(32, channels), and 1 for `BatchNorm1d`.
+
+        Raises:
+            FastDPError: If a subclass of BatchNorm computes what a replacement would lose.
         """
         check_model(module)
         if num_groups is not None:
@@ -66,22 +86,22 @@ class ModuleValidator:
         module = copy_model(module)
         new: dict[nn.Module | None, nn.Module] = {}
         for name, part in module.named_modules():
-            if isinstance(part, _BatchNorm) and not _is_frozen(name, part):
+            if isinstance(part, BatchNorm) and not _is_frozen(name, part):
                 new[part] = _replacement(name, part, replace_bn_with_in, num_groups)
-            elif isinstance(part, _InstanceNorm):
+            elif isinstance(part, InstanceNorm):
                 part.track_running_stats = False
                 part.running_mean = part.running_var = part.num_batches_tracked = None
             elif isinstance(part, nn.Embedding | nn.EmbeddingBag):
                 _fix_embedding(part)
         for parent in list(module.modules()):
-            for key, child in parent._modules.items():
+            for key, child in own_children(parent).items():
                 if child in new:
-                    parent._modules[key] = new[child]
+                    own_children(parent)[key] = new[child]
         return new.get(module, module)
 
     @classmethod
     def fix_and_validate(cls, module: nn.Module, **kwargs: Any) -> nn.Module:
-        """`fix`, then a `FastDPError` for whatever is still refused."""
+        """Returns `fix(module)`, or raises a `FastDPError` for whatever is still refused."""
         fixed = cls.fix(module, **kwargs)
         cls.validate(fixed, strict=True)
         return fixed
@@ -96,8 +116,8 @@ def _refusal(name: str, module: nn.Module) -> FastDPError | None:
     return None
 
 
-def _is_frozen(name: str, norm: _BatchNorm) -> bool:
-    """Eval mode alone says little, since pretrained models are loaded in it."""
+def _is_frozen(name: str, norm: BatchNorm) -> bool:
+    """Whether it is frozen as well as in eval mode, in which any pretrained model is loaded."""
     trainable = any(parameter.requires_grad for parameter in norm.parameters())
     return norm.affine and not trainable and not _refusal(name, norm)
 
@@ -110,12 +130,12 @@ def _fix_embedding(table: nn.Embedding | nn.EmbeddingBag) -> None:
     table.max_norm, table.scale_grad_by_freq = None, False
 
 
-def _replacement(name: str, old: _BatchNorm, instance_norm: bool, groups: int | None) -> nn.Module:
+def _replacement(name: str, old: BatchNorm, instance_norm: bool, groups: int | None) -> nn.Module:
     subject = f"{f'Module {name!r}' if name else 'The model'} ({type(old).__name__})"
     if isinstance(old, nn.modules.lazy.LazyModuleMixin):
         raise FastDPError(f"{subject} has no size yet. Run the model once on public data first.")
-    stock_forwards = (_BatchNorm.forward, nn.SyncBatchNorm.forward)
-    plain = not old._modules and getattr(old.forward, "__func__", None) in stock_forwards
+    stock_forwards = (BatchNorm.forward, nn.SyncBatchNorm.forward)
+    plain = not own_children(old) and getattr(old.forward, "__func__", None) in stock_forwards
     if not (plain or _is_norm_then_children(old)):
         raise FastDPError(
             f"{subject} computes more than BatchNorm followed by its submodules, and a replacement "
@@ -137,17 +157,15 @@ def _replacement(name: str, old: _BatchNorm, instance_norm: bool, groups: int | 
             raise ValueError(f"{subject} has {channels} channels: not {groups} equal groups")
         new = nn.GroupNorm(groups, channels, old.eps, old.affine)
     new.weight, new.bias, new.training = old.weight, old.bias, old.training
-    if children := [(key, child) for key, child in old._modules.items() if child is not None]:
+    if children := [(key, child) for key, child in own_children(old).items() if child is not None]:
         new = nn.Sequential(OrderedDict([("norm", new), *children]))
         new.training = old.training
-    for key, hooks in vars(old).items():
-        if key.startswith(("_forward_", "_backward_")) or key == "_is_full_backward_hook":
-            setattr(new, key, hooks)
+    copy_hooks(old, new)
     return new
 
 
-def _is_norm_then_children(norm: _BatchNorm) -> bool:
-    """Tries a subclass on random input, since its code cannot be read."""
+def _is_norm_then_children(norm: BatchNorm) -> bool:
+    """Whether a subclass computes BatchNorm and then its submodules, going by random input."""
     trial = copy_model(norm).to_empty(device="cpu").float()
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
         for tensor in (*trial.parameters(), *trial.buffers()):
@@ -161,19 +179,19 @@ def _is_norm_then_children(norm: _BatchNorm) -> bool:
             return False
 
 
-def _takes_rank(norm: _BatchNorm, rank: int) -> bool:
+def _takes_rank(norm: BatchNorm, rank: int) -> bool:
     try:
-        norm._check_input_dim(torch.empty((2,) * rank, device="cpu"))
+        check_input_axes(norm, torch.empty((2,) * rank, device="cpu"))
     except (ValueError, NotImplementedError):
         return False
     return True
 
 
-def _agrees(norm: _BatchNorm, rank: int) -> bool:
+def _agrees(norm: BatchNorm, rank: int) -> bool:
     x = 8 * torch.randn(4, norm.num_features, *(7,) * (rank - 2), dtype=torch.float32, device="cpu")
     with torch.random.fork_rng(devices=[]):
         found = norm.forward(x.clone())
-    expected = _BatchNorm.forward(norm, x)
-    for child in norm._modules.values():
+    expected = BatchNorm.forward(norm, x)
+    for child in own_children(norm).values():
         expected = expected if child is None else child(expected)
     return torch.allclose(found, expected, rtol=1e-4, atol=1e-4)

@@ -1,7 +1,24 @@
 """The kernels as torch ops, also reachable as `torch.ops.fastdp.*`. See docs/ops.md.
 
-Inputs are fp32, bf16, fp16 or float64. Norms, clip factors, per-sample gradients and sums are
-fp32, or float64 for float64 inputs.
+A batch has B samples of T rows each, such as tokens or patches. A layer has d inputs and p outputs.
+gᵢ is sample i's gradient of the layer's weight, and cᵢ is its clip factor.
+
+What holds for every op, unless its docstring says otherwise:
+
+- Inputs are fp32, bf16, fp16 or float64, with any strides, on one device. Activations and output
+  gradients share a dtype.
+- Norms, `factors`, per-sample gradients, sums and the buffers that sums are added to are fp32, or
+  float64 for float64 inputs.
+- A sample whose gradient is not finite gets a norm that is not finite, and leaves the other norms
+  as they are. In a sum, a sample whose factor is zero adds exactly zero, even if it holds NaN.
+- Ghost, stream and embedding norms are raised by a small *margin*, so that a sample that is clipped
+  by them stays within the bound even if its rows nearly cancel. They are upper bounds to within
+  rounding, not strictly: docs/numerics.md gives the worst cases.
+- An op whose name ends in `_` works in place and returns None. A tensor that it writes must not
+  overlap itself, nor require a gradient while grad mode is on.
+- The other ops are differentiable twice. Their derivatives ignore the margin.
+- A wrong type or dtype raises `TypeError`. A wrong shape, device or value raises `ValueError`. Both
+  are raised before anything is written.
 """
 
 from fastdp.ops.conv import (

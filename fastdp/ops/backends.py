@@ -10,13 +10,13 @@ import torch
 
 from fastdp.errors import FastDPError
 from fastdp.kernels.kernel import Kernel
-from fastdp.ops.tuner import Tuner
+from fastdp.ops._tuning.tuner import Tuner
 
 _PACKAGES = {"native": "native", "triton": "triton", "torch": "reference"}
-# Triton is absent for CPUs, where only its interpreter runs: that takes FASTDP_BACKEND=triton.
+# On a CPU, Triton only has its interpreter, which must be asked for with FASTDP_BACKEND=triton.
 _PREFERENCE = {"cpu": ("native", "torch"), "cuda": ("native", "triton", "torch")}
 BACKENDS = tuple(_PACKAGES)
-# Elsewhere the first backend that accepts a call runs it.
+# The tuner chooses on these devices. On others, the first backend that accepts a call runs it.
 TUNED_DEVICES = ("cuda",)
 
 tuner = Tuner()
@@ -25,7 +25,7 @@ last_used: dict[str, str] = {}
 
 
 def package(backend: str) -> ModuleType:
-    """A backend's package, imported on first use since Triton is slow to load."""
+    """Returns a backend's package. It is imported on first use, since Triton is slow to load."""
     return importlib.import_module(f"fastdp.kernels.{_PACKAGES[backend]}")
 
 
@@ -35,7 +35,10 @@ def requested() -> str:
 
 @functools.cache
 def candidates(name: str, device_type: str, request: str) -> tuple[tuple[str, Kernel], ...]:
-    """The backends that have kernel `name` for such a device, best first; the last takes all."""
+    """Returns the backends that have kernel `name` for this type of device, preferred first.
+
+    The last is the reference, which accepts every call.
+    """
     if request == "auto":
         preferred = _PREFERENCE.get(device_type, ("torch",))
         order = [backend for backend in preferred if not package(backend).why_missing(device_type)]

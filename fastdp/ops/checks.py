@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
 
+from fastdp._torch_compat.tensors import FakeTensor
 from fastdp.kernels.numerics import wide
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)

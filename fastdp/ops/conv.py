@@ -1,8 +1,4 @@
-"""Ops for convolutions over one to three axes: input `[B,C,...]`, output gradients `[B,P,...]`.
-
-`kernel_size`, `stride`, `padding` and `dilation` have one entry for each spatial axis. Padding is
-with zeros and the same at both ends: for any other kind, pad the input first.
-"""
+"""Ops for convolutions over one to three axes: input `[B,C,...]`, output gradients `[B,P,...]`."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -25,7 +21,7 @@ def _with_geometry(formula: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def check_images(x: Tensor, g: Tensor, *settings: Any) -> tuple[ConvGeometry, tuple[int, ...]]:
-    """Returns the geometry and the weight's shape."""
+    """Checks a convolution's arguments, and returns its geometry and its weight's shape."""
     checks.dense("activations", x, x)
     checks.dense("output_grads", g, x, (x.dtype,))
     if not 3 <= x.dim() <= 5 or g.dim() != x.dim():
@@ -59,7 +55,26 @@ def conv_ghost_norms(
     dilation: Sequence[int],
     groups: int,
 ) -> Tensor:
-    """Squared norms ‖gᵢ‖² `[B]` from the Grams of the patches, raised by a margin for rounding."""
+    """Computes each sample's squared gradient norm ‖gᵢ‖² for a convolution, without forming gᵢ.
+
+    It is ⟨AᵢAᵢᵀ, GᵢGᵢᵀ⟩, summed over the groups, where the rows of Aᵢ are the input's patches.
+    Takes the input `[B,C,*size]` and output gradients `[B,P,*output_size]`, with one to three
+    spatial axes, and returns `[B]`. The result includes a margin for rounding.
+
+    `kernel_size`, `stride`, `padding` and `dilation` have one entry for each spatial axis. Padding
+    is with zeros and the same at both ends: for any other kind, pad the input first.
+
+    Raises:
+        ValueError: If `groups` does not divide C and P, or `output_size` is not the one that these
+            settings give.
+
+    Example:
+        >>> import torch
+        >>> from fastdp import ops
+        >>> x, g = torch.tensor([[[1.0, 2.0, 2.0]]]), torch.ones(1, 1, 2)
+        >>> ops.conv_ghost_norms(x, g, [2], [1], [0], [1], groups=1).round(decimals=2).tolist()
+        [25.0]
+    """
     data = (activations, output_grads)
     geometry, _ = check_images(*data, kernel_size, stride, padding, dilation, groups)
     samples = activations.shape[0]
@@ -76,7 +91,20 @@ def conv_sample_grads(
     dilation: Sequence[int],
     groups: int,
 ) -> tuple[Tensor, Tensor]:
-    """The gradients gᵢ `[B, P, C/groups, *kernel_size]` and their squared norms `[B]`."""
+    """Computes each sample's gradient gᵢ of a convolution's weight, and its squared norm.
+
+    The arguments and errors are those of `conv_ghost_norms`. Returns the gradients
+    `[B, P, C/groups, *kernel_size]` and the squared norms `[B]`. The norms are taken of the
+    returned values, so they need no margin.
+
+    Example:
+        >>> import torch
+        >>> from fastdp import ops
+        >>> x, g = torch.tensor([[[1.0, 2.0, 2.0]]]), torch.ones(1, 1, 2)
+        >>> grads, squares = ops.conv_sample_grads(x, g, [2], [1], [0], [1], groups=1)
+        >>> grads.tolist(), squares.tolist()
+        ([[[[3.0, 4.0]]]], [25.0])
+    """
     data = (activations, output_grads)
     geometry, shape = check_images(*data, kernel_size, stride, padding, dilation, groups)
     samples = activations.shape[0]
@@ -99,7 +127,18 @@ def conv_clipped_sum(
     dilation: Sequence[int],
     groups: int,
 ) -> Tensor:
-    """Σ cᵢgᵢ in the weight's shape. A sample whose factor is zero adds exactly zero."""
+    """Computes the clipped sum Σ cᵢgᵢ of a convolution's weight, without holding each gᵢ.
+
+    Takes `factors [B]`; the other arguments and the errors are those of `conv_ghost_norms`. Returns
+    `[P, C/groups, *kernel_size]`. A sample whose factor is zero adds exactly zero.
+
+    Example:
+        >>> import torch
+        >>> from fastdp import ops
+        >>> x, g = torch.tensor([[[1.0, 2.0, 2.0]]]), torch.ones(1, 1, 2)
+        >>> ops.conv_clipped_sum(x, g, torch.tensor([0.5]), [2], [1], [0], [1], groups=1).tolist()
+        [[[1.5, 2.0]]]
+    """
     data = (activations, output_grads)
     geometry, shape = check_images(*data, kernel_size, stride, padding, dilation, groups)
     checks.factors(factors, activations)
@@ -119,7 +158,18 @@ def conv_clip_accumulate_(
     dilation: Sequence[int],
     groups: int,
 ) -> None:
-    """`out += conv_clipped_sum(...)`, fused."""
+    """Adds a convolution's clipped sum Σ cᵢgᵢ to `out [P, C/groups, *kernel_size]` in place.
+
+    The other arguments, the guarantee and the errors are those of `conv_clipped_sum`.
+
+    Example:
+        >>> import torch
+        >>> from fastdp import ops
+        >>> out, x, g = torch.ones(1, 1, 2), torch.tensor([[[1.0, 2.0, 2.0]]]), torch.ones(1, 1, 2)
+        >>> ops.conv_clip_accumulate_(out, x, g, torch.tensor([0.5]), [2], [1], [0], [1], groups=1)
+        >>> out.tolist()
+        [[[2.5, 3.0]]]
+    """
     data = (activations, output_grads)
     geometry, shape = check_images(*data, kernel_size, stride, padding, dilation, groups)
     checks.factors(factors, activations)

@@ -1,4 +1,4 @@
-"""The ops' results in plain PyTorch, without margins. Their derivatives are taken from here."""
+"""Each op's result in plain PyTorch, without margins. Autograd derives the ops' gradients here."""
 
 from collections.abc import Sequence
 

@@ -23,7 +23,7 @@ def _one_each(name: str, values: Sequence[object], activations: Sequence[Tensor]
 
 
 def _check(activations: Sequence[Tensor], output_grads: Sequence[Tensor]) -> list[tuple[int, int]]:
-    """Returns each weight's shape."""
+    """Checks the lists of layers, and returns each weight's shape."""
     if not activations:
         raise ValueError("activations must hold at least one tensor")
     _one_each("output_grads", output_grads, activations)
@@ -44,10 +44,25 @@ def _check(activations: Sequence[Tensor], output_grads: Sequence[Tensor]) -> lis
 def grouped_ghost_norms(
     activations: Sequence[Tensor], output_grads: Sequence[Tensor], biases: Sequence[bool]
 ) -> tuple[Tensor, Tensor]:
-    """`linear_ghost_norms` of N layers, `[N,B]`, and the per-sample gradients of their biases.
+    """Computes `linear_ghost_norms` for N linear layers, and their biases' per-sample gradients.
 
-    `biases` says which layers have one. Their gradients Σₜ Gᵢ[t] stand side by side, `[B, Σp]`, and
-    are no part of the norms.
+    Layer n has activations `[B,Tₙ,dₙ]` and output gradients `[B,Tₙ,pₙ]`, and `biases[n]` says
+    whether it has a bias. All layers share B and one dtype.
+
+    Returns the weights' squared norms `[N,B]`, with their margins, and the gradients Σₜ Gᵢ[t] of
+    the biases, concatenated to `[B, Σp]`. The norms leave the biases out: pass the second result to
+    `kept_norms`.
+
+    Raises:
+        ValueError: If the lists are empty or differ in length, or an axis other than B is empty.
+
+    Example:
+        >>> import torch
+        >>> from fastdp import ops
+        >>> a, g = torch.tensor([[[3.0, 4.0]]]), torch.ones(1, 1, 1)
+        >>> squares, bias_grads = ops.grouped_ghost_norms([a, a], [g, 2 * g], [False, True])
+        >>> squares.round(decimals=2).tolist(), bias_grads.tolist()
+        ([[25.0], [100.0]], [[2.0]])
     """
     shapes = _check(activations, output_grads)
     _one_each("biases", biases, activations)
@@ -65,7 +80,19 @@ def grouped_ghost_norms(
 def grouped_clipped_sums(
     activations: Sequence[Tensor], output_grads: Sequence[Tensor], factors: Tensor
 ) -> list[Tensor]:
-    """Σ cᵢgᵢ `[p,d]` of each layer. A sample whose factor is zero adds exactly zero."""
+    """Computes the clipped sum Σ cᵢGᵢᵀAᵢ of each of N linear layers, with the same `factors [B]`.
+
+    The lists and the errors are those of `grouped_ghost_norms`. Returns a list of N tensors
+    `[pₙ,dₙ]`. A sample whose factor is zero adds exactly zero.
+
+    Example:
+        >>> import torch
+        >>> from fastdp import ops
+        >>> a, g = torch.tensor([[[3.0, 4.0]]]), torch.ones(1, 1, 1)
+        >>> first, second = ops.grouped_clipped_sums([a, a], [g, 2 * g], torch.tensor([0.5]))
+        >>> first.tolist(), second.tolist()
+        ([[1.5, 2.0]], [[3.0, 4.0]])
+    """
     shapes = _check(activations, output_grads)
     checks.factors(factors, activations[0])
     return launch(
@@ -83,7 +110,21 @@ def grouped_clip_accumulate_(
     output_grads: Sequence[Tensor],
     factors: Tensor,
 ) -> None:
-    """Adds each of `grouped_clipped_sums(...)` to its buffer, fused."""
+    """Adds the clipped sum Σ cᵢGᵢᵀAᵢ of each linear layer n to `outs[n] [pₙ,dₙ]` in place.
+
+    The other arguments and the guarantee are those of `grouped_clipped_sums`.
+
+    Raises:
+        ValueError: If `outs` does not hold one tensor for each layer, or holds one twice.
+
+    Example:
+        >>> import torch
+        >>> from fastdp import ops
+        >>> out, a, g = torch.ones(1, 2), torch.tensor([[[3.0, 4.0]]]), torch.ones(1, 1, 1)
+        >>> ops.grouped_clip_accumulate_([out], [a], [g], torch.tensor([0.5]))
+        >>> out.tolist()
+        [[2.5, 3.0]]
+    """
     shapes = _check(activations, output_grads)
     _one_each("outs", outs, activations)
     checks.factors(factors, activations[0])

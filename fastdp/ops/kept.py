@@ -11,7 +11,7 @@ from fastdp.ops.library import launch, launch_in_place, operator
 
 
 def _check(grads: Sequence[Tensor]) -> Tensor:
-    """Returns the first tensor, whose dtype, device and B the others share."""
+    """Checks the list, and returns its first tensor, whose dtype, device and B the others share."""
     if not grads:
         raise ValueError("grads must hold at least one tensor")
     first = grads[0]
@@ -30,7 +30,20 @@ def _check(grads: Sequence[Tensor]) -> Tensor:
 
 @operator(formulas.kept_norms)
 def kept_norms(grads: Sequence[Tensor]) -> Tensor:
-    """Squared norms `[N,B]` of N tensors of per-sample gradients."""
+    """Computes the squared norm ‖gᵢ‖² of each sample in each of N tensors of per-sample gradients.
+
+    Each tensor is `[B, ...]`, and all share B and one dtype. Returns `[N,B]`. The norms are taken
+    of the given values, so they need no margin.
+
+    Raises:
+        ValueError: If the list is empty, or an axis other than B is.
+
+    Example:
+        >>> import torch
+        >>> from fastdp import ops
+        >>> ops.kept_norms([torch.tensor([[3.0, 4.0], [1.0, 0.0]]), torch.ones(2, 3)]).tolist()
+        [[25.0, 1.0], [3.0, 3.0]]
+    """
     first = _check(grads)
     shape = (len(grads), first.shape[0])
     return launch("kept_norms", [first], (grads,), lambda: zeros(first, *shape))
@@ -38,7 +51,18 @@ def kept_norms(grads: Sequence[Tensor]) -> Tensor:
 
 @operator(formulas.kept_clipped_sums)
 def kept_clipped_sums(grads: Sequence[Tensor], factors: Tensor) -> list[Tensor]:
-    """Σ cᵢgᵢ for each tensor. A sample whose factor is zero adds exactly zero."""
+    """Computes the clipped sum Σ cᵢgᵢ of each tensor of per-sample gradients.
+
+    Takes `factors [B]`; the list and the errors are those of `kept_norms`. Returns one sum for each
+    tensor, in its shape without the first axis. A sample whose factor is zero adds exactly zero.
+
+    Example:
+        >>> import torch
+        >>> from fastdp import ops
+        >>> grads = torch.tensor([[3.0, 4.0], [1.0, 0.0]])
+        >>> ops.kept_clipped_sums([grads], torch.tensor([0.5, 1.0]))[0].tolist()
+        [2.5, 2.0]
+    """
     checks.factors(factors, _check(grads))
     return launch(
         "kept_clipped_sums",
@@ -50,7 +74,21 @@ def kept_clipped_sums(grads: Sequence[Tensor], factors: Tensor) -> list[Tensor]:
 
 @operator(mutates=["outs"])
 def kept_clip_accumulate_(outs: Sequence[Tensor], grads: Sequence[Tensor], factors: Tensor) -> None:
-    """Adds each of `kept_clipped_sums(...)` to its buffer, fused."""
+    """Adds the clipped sum Σ cᵢgᵢ of each `grads[n] [B, ...]` to `outs[n] [...]` in place.
+
+    The other arguments and the guarantee are those of `kept_clipped_sums`.
+
+    Raises:
+        ValueError: If `outs` and `grads` differ in length, or `outs` holds a tensor twice.
+
+    Example:
+        >>> import torch
+        >>> from fastdp import ops
+        >>> out, grads = torch.ones(2), torch.tensor([[3.0, 4.0], [1.0, 0.0]])
+        >>> ops.kept_clip_accumulate_([out], [grads], torch.tensor([0.5, 1.0]))
+        >>> out.tolist()
+        [3.5, 3.0]
+    """
     if len(outs) != len(grads):
         raise ValueError(f"outs has {len(outs)} tensors and grads {len(grads)}: pass one of each")
     checks.factors(factors, _check(grads))
@@ -62,10 +100,23 @@ def kept_clip_accumulate_(outs: Sequence[Tensor], grads: Sequence[Tensor], facto
 
 @operator(formulas.clip_factors)
 def clip_factors(squared_norms: Tensor, max_norm: float) -> tuple[Tensor, Tensor]:
-    """Clip factors min(1, max_norm/‖gᵢ‖) and norms ‖gᵢ‖, each `[B]`.
+    """Computes the clip factors cᵢ = min(1, max_norm/‖gᵢ‖) from squared norms.
 
-    `squared_norms` is `[B]`, or `[N,B]` for N parts that add up. The factor of a sample whose
-    squared norm is not finite is zero.
+    `squared_norms` is `[B]`, or `[N,B]` for N parts, such as layers, that are added up. It is fp32
+    or float64. Returns the factors and the norms ‖gᵢ‖, each `[B]` and of that dtype.
+
+    The factor is zero, so that the sample adds nothing to a sum, if its squared norm is negative or
+    not finite. It is also zero if it would be subnormal, since rounding could then double it.
+
+    Raises:
+        ValueError: If `max_norm` is not finite and above zero.
+
+    Example:
+        >>> import torch
+        >>> from fastdp import ops
+        >>> factors, norms = ops.clip_factors(torch.tensor([16.0, 0.25, torch.inf]), max_norm=1.0)
+        >>> factors.tolist(), norms.tolist()
+        ([0.25, 1.0, 0.0], [4.0, 0.5, inf])
     """
     checks.dense("squared_norms", squared_norms, squared_norms, (torch.float32, torch.float64))
     checks.positive("max_norm", max_norm)

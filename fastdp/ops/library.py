@@ -7,8 +7,8 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
+from fastdp._torch_compat.tensors import tree_flatten, tree_leaves, tree_unflatten
 from fastdp.errors import FastDPError
 from fastdp.ops import backends
 from fastdp.ops.checks import has_data
@@ -57,7 +57,7 @@ def operator(
 def _register_derivative(name: str, formula: Callable[..., Any] | None) -> None:
     def save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         # Lists of numbers stay whole: autograd expects one None for each.
-        leaves, ctx.structure = pytree.tree_flatten(inputs, is_leaf=_is_number_list)
+        leaves, ctx.structure = tree_flatten(inputs, is_leaf=_is_number_list)
         ctx.save_for_backward(*(leaf if isinstance(leaf, Tensor) else None for leaf in leaves))
         ctx.constants = [None if isinstance(leaf, Tensor) else leaf for leaf in leaves]
 
@@ -69,12 +69,12 @@ def _register_derivative(name: str, formula: Callable[..., Any] | None) -> None:
         variables = {i: t for i, t in saved if t is not None and t.is_floating_point()}
 
         def results(values: dict[int, Tensor]) -> list[Tensor]:
-            arguments = pytree.tree_unflatten((leaves | values).values(), ctx.structure)
-            return pytree.tree_leaves(formula(*arguments))
+            arguments = tree_unflatten((leaves | values).values(), ctx.structure)
+            return tree_leaves(formula(*arguments))
 
         pull_back = torch.func.vjp(results, variables)[1]
-        (grads,) = pull_back(pytree.tree_leaves(cotangents))
-        return pytree.tree_unflatten([grads.get(i) for i in leaves], ctx.structure)
+        (grads,) = pull_back(tree_leaves(cotangents))
+        return tree_unflatten([grads.get(i) for i in leaves], ctx.structure)
 
     torch.library.register_autograd(f"fastdp::{name}", backward, setup_context=save, lib=_library)
 

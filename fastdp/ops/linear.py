@@ -8,7 +8,7 @@ from fastdp.ops.library import launch, launch_in_place, operator
 
 
 def check_rows(activations: Tensor, output_grads: Tensor) -> tuple[int, int, int]:
-    """Returns B, p and d."""
+    """Checks a linear layer's activations and output gradients, and returns B, p and d."""
     checks.dense("activations", activations, activations)
     checks.dense("output_grads", output_grads, activations, (activations.dtype,))
     checks.axes("activations", activations, "B", "T", "d")
@@ -20,7 +20,19 @@ def check_rows(activations: Tensor, output_grads: Tensor) -> tuple[int, int, int
 
 @operator(formulas.linear_ghost_norms)
 def linear_ghost_norms(activations: Tensor, output_grads: Tensor) -> Tensor:
-    """Squared norms ‖gᵢ‖² `[B]` as ⟨AAᵀ, GGᵀ⟩, raised by a margin for rounding."""
+    """Computes each sample's squared gradient norm as ‖gᵢ‖² = ⟨AᵢAᵢᵀ, GᵢGᵢᵀ⟩, without forming gᵢ.
+
+    Takes activations A `[B,T,d]` and output gradients G `[B,T,p]`, and returns `[B]`. The result
+    includes a margin for rounding, which grows where a sample's rows cancel. The cost is about
+    T²(d + p) for each sample, so it suits short sequences.
+
+    Example:
+        >>> import torch
+        >>> from fastdp import ops
+        >>> a, g = torch.tensor([[[3.0, 4.0]], [[1.0, 0.0]]]), torch.ones(2, 1, 1)
+        >>> ops.linear_ghost_norms(a, g).round(decimals=2).tolist()
+        [25.0, 1.0]
+    """
     samples, _, _ = check_rows(activations, output_grads)
     data = (activations, output_grads)
     return launch("linear_ghost_norms", data, data, lambda: zeros(activations, samples))
@@ -30,7 +42,20 @@ def linear_ghost_norms(activations: Tensor, output_grads: Tensor) -> Tensor:
 def linear_stream_norms(
     activations: Tensor, output_grads: Tensor, mask: Tensor | None = None
 ) -> Tensor:
-    """Squared norms ‖mask ⊙ gᵢ‖² `[B]` from tiles of gᵢ that are not kept. `mask` is `[p,d]`."""
+    """Computes ‖mask ⊙ GᵢᵀAᵢ‖² for each sample, forming the gradients a part at a time.
+
+    Takes activations A `[B,T,d]`, output gradients G `[B,T,p]` and an optional `mask [p,d]` of any
+    floating dtype, and returns `[B]`. The result includes a margin for rounding. The cost is about
+    T·d·p for each sample, so it suits long sequences.
+
+    Example:
+        >>> import torch
+        >>> from fastdp import ops
+        >>> a, g = torch.tensor([[[3.0, 4.0]], [[1.0, 0.0]]]), torch.ones(2, 1, 1)
+        >>> mask = torch.tensor([[1.0, 0.0]])
+        >>> ops.linear_stream_norms(a, g, mask).round(decimals=2).tolist()
+        [9.0, 1.0]
+    """
     samples, p, d = check_rows(activations, output_grads)
     if mask is not None:
         checks.dense("mask", mask, activations)
@@ -42,7 +67,20 @@ def linear_stream_norms(
 
 @operator(formulas.linear_sample_grads)
 def linear_sample_grads(activations: Tensor, output_grads: Tensor) -> tuple[Tensor, Tensor]:
-    """The gradients gᵢ `[B,p,d]` and their squared norms `[B]`."""
+    """Computes each sample's gradient gᵢ = GᵢᵀAᵢ, and its squared norm.
+
+    Takes activations A `[B,T,d]` and output gradients G `[B,T,p]`. Returns the gradients `[B,p,d]`
+    and the squared norms `[B]`. The norms are taken of the returned values, so they need no margin,
+    even if TF32 has rounded the gradients.
+
+    Example:
+        >>> import torch
+        >>> from fastdp import ops
+        >>> a, g = torch.tensor([[[3.0, 4.0]], [[1.0, 0.0]]]), torch.ones(2, 1, 1)
+        >>> grads, squares = ops.linear_sample_grads(a, g)
+        >>> grads.tolist(), squares.tolist()
+        ([[[3.0, 4.0]], [[1.0, 0.0]]], [25.0, 1.0])
+    """
     samples, p, d = check_rows(activations, output_grads)
     data = (activations, output_grads)
     return launch(
@@ -55,7 +93,18 @@ def linear_sample_grads(activations: Tensor, output_grads: Tensor) -> tuple[Tens
 
 @operator(formulas.linear_clipped_sum)
 def linear_clipped_sum(activations: Tensor, output_grads: Tensor, factors: Tensor) -> Tensor:
-    """Σ cᵢgᵢ `[p,d]`. A sample whose factor is zero adds exactly zero, even if it holds NaN."""
+    """Computes the clipped sum Σ cᵢGᵢᵀAᵢ, without holding per-sample gradients.
+
+    Takes activations A `[B,T,d]`, output gradients G `[B,T,p]` and `factors [B]`, and returns
+    `[p,d]`. A sample whose factor is zero adds exactly zero, even if it holds NaN.
+
+    Example:
+        >>> import torch
+        >>> from fastdp import ops
+        >>> a, g = torch.tensor([[[3.0, 4.0]], [[torch.nan, 0.0]]]), torch.ones(2, 1, 1)
+        >>> ops.linear_clipped_sum(a, g, torch.tensor([0.5, 0.0])).tolist()
+        [[1.5, 2.0]]
+    """
     _, p, d = check_rows(activations, output_grads)
     checks.factors(factors, activations)
     data = (activations, output_grads, factors)
@@ -66,7 +115,18 @@ def linear_clipped_sum(activations: Tensor, output_grads: Tensor, factors: Tenso
 def linear_clip_accumulate_(
     out: Tensor, activations: Tensor, output_grads: Tensor, factors: Tensor
 ) -> None:
-    """`out += linear_clipped_sum(...)`, fused."""
+    """Adds the clipped sum Σ cᵢGᵢᵀAᵢ to `out [p,d]` in place.
+
+    The other arguments and the guarantee are those of `linear_clipped_sum`.
+
+    Example:
+        >>> import torch
+        >>> from fastdp import ops
+        >>> out, a, g = torch.ones(1, 2), torch.tensor([[[3.0, 4.0]]]), torch.ones(1, 1, 1)
+        >>> ops.linear_clip_accumulate_(out, a, g, torch.tensor([0.5]))
+        >>> out.tolist()
+        [[2.5, 3.0]]
+    """
     _, p, d = check_rows(activations, output_grads)
     checks.factors(factors, activations)
     checks.accumulator("out", out, activations, (p, d))

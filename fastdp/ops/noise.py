@@ -56,11 +56,28 @@ def add_noise_(
     seed: int | None = None,
     step: int = 0,
 ) -> None:
-    """t ← (t + N(0, std²)) / divisor for every element of every tensor, in one pass.
+    """Sets t ← (t + N(0, std²)) / divisor for every element of every tensor, in place.
 
-    Without a seed, each call takes a new 256-bit key from the operating system. With one, the
-    noise is a function of `seed` and `step`: never use the same pair twice. No two elements of a
-    call share noise.
+    The tensors may differ in shape, dtype and device. Each value is computed in fp32 or wider and
+    rounded once. Every element gets independent noise, from ChaCha20 through Box-Muller. It is a
+    floating-point Gaussian: see docs/numerics.md.
+
+    Without a seed, each call takes a new 256-bit key from the operating system, and torch's seed
+    has no effect. With one, the noise is a function of `seed` and `step`. Whoever knows the seed
+    can subtract the noise, and the same pair must never be used twice.
+
+    Raises:
+        ValueError: If `std` or `step` is negative, `divisor` is not above zero, or the list holds
+            a tensor twice.
+        FastDPError: While a CUDA graph is being captured, since each replay would repeat the noise.
+
+    Example:
+        >>> import torch
+        >>> from fastdp import ops
+        >>> total = torch.full((100_000,), 8.0)
+        >>> ops.add_noise_([total], std=2.0, divisor=4)
+        >>> round(total.mean().item(), 1), round(total.std().item(), 1)
+        (2.0, 0.5)
     """
     checks.positive("std", std, or_zero=True)
     checks.positive("divisor", divisor)

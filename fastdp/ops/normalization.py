@@ -29,9 +29,25 @@ def _backward(
 def row_norm_backward(
     activations: Tensor, output_grads: Tensor, weight: Tensor, eps: float, centred: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """LayerNorm (`centred`) or RMSNorm on `[B,T,d]`.
+    """Computes the backward of LayerNorm (`centred`) or RMSNorm, with per-sample parameter grads.
 
-    Returns the input gradient, and the per-sample gradients `[B,d]` of weight and bias.
+    The forward is y = x̂·weight + bias, where x̂ is each row of x normalised with `eps`. Takes the
+    layer's input x `[B,T,d]`, its output gradients g `[B,T,d]` and `weight [d]`. They may mix fp32
+    and 16 bits, as under autocast.
+
+    Returns the input gradient, in the shape and dtype of x, and each sample's gradients of the
+    weight, Σₜ g·x̂, and of the bias, Σₜ g, both `[B,d]`.
+
+    Raises:
+        FastDPError: When a result is differentiated: this op has no derivative.
+
+    Example:
+        >>> import torch
+        >>> from fastdp import ops
+        >>> x, g = torch.tensor([[[1.0, 3.0]]]), torch.tensor([[[2.0, 4.0]]])
+        >>> _, dw, db = ops.row_norm_backward(x, g, torch.ones(2), eps=0.0, centred=True)
+        >>> dw.tolist(), db.tolist()
+        ([[-2.0, 4.0]], [[2.0, 4.0]])
     """
     checks.axes("activations", activations, "B", "T", "d")
     checks.positive("eps", eps, or_zero=True)
@@ -43,9 +59,26 @@ def row_norm_backward(
 def group_norm_backward(
     activations: Tensor, output_grads: Tensor, weight: Tensor, groups: int, eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """GroupNorm on `[B,C,pixels]`; InstanceNorm is `groups=C`.
+    """Computes the backward of GroupNorm, with per-sample gradients of the weight and the bias.
 
-    Returns the input gradient, and the per-sample gradients `[B,C]` of weight and bias.
+    The forward is y = x̂·weight + bias, where x̂ is each group of channels of x normalised with
+    `eps`. InstanceNorm is `groups=C`. Takes the layer's input x and its output gradients g, both
+    `[B,C,pixels]`, and `weight [C]`. They may mix fp32 and 16 bits, as under autocast.
+
+    Returns the input gradient, in the shape and dtype of x, and each sample's gradients of the
+    weight, Σ g·x̂, and of the bias, Σ g. Those are summed over the pixels, to `[B,C]`.
+
+    Raises:
+        ValueError: If `groups` does not divide C.
+        FastDPError: When a result is differentiated: this op has no derivative.
+
+    Example:
+        >>> import torch
+        >>> from fastdp import ops
+        >>> x, g = torch.tensor([[[1.0, 3.0]]]), torch.tensor([[[2.0, 4.0]]])
+        >>> _, dw, db = ops.group_norm_backward(x, g, torch.ones(1), groups=1, eps=0.0)
+        >>> dw.tolist(), db.tolist()
+        ([[2.0]], [[6.0]])
     """
     checks.axes("activations", activations, "B", "C", "pixels")
     checks.positive("eps", eps, or_zero=True)

@@ -1,6 +1,7 @@
-"""What the engine needs for 16-bit layers on tensor cores. These functions are not public.
+"""Internal ops for 16-bit layers on tensor cores.
 
-They are no torch ops: their results may be views, and are rounded or laid out for speed.
+They are not registered with torch, since their results may be views, and are rounded or laid out
+for speed.
 """
 
 from typing import Any
@@ -32,19 +33,22 @@ def _kept(kernel: str, data: tuple[Any, ...], shape: tuple[int, ...]) -> Tensor:
 
 
 def linear_kept_grads(activations: Tensor, output_grads: Tensor) -> Tensor:
-    """The gradients gᵢ `[B,p,d]`, rounded to bf16."""
+    """Computes each sample's gradient gᵢ = GᵢᵀAᵢ `[B,p,d]`, rounded to bf16."""
     _, p, d = check_rows(activations, output_grads)
     return _kept("linear_kept_grads", (activations, output_grads), (p, d))
 
 
 def conv_kept_grads(activations: Tensor, output_grads: Tensor, geometry: ConvGeometry) -> Tensor:
-    """The gradients gᵢ of a convolution of one group, rounded to bf16."""
+    """Computes each sample's gradient of a convolution with one group, rounded to bf16."""
     _, shape = conv.check_images(activations, output_grads, *geometry)
     return _kept("conv_kept_grads", (activations, output_grads, geometry), shape)
 
 
 def tied_kept_terms(ids: Tensor, output_grads: Tensor, grads: Tensor) -> tuple[Tensor, Tensor]:
-    """⟨grads[i, idₛ], Gₛ⟩ and ‖Gₛ‖ `[B,T]`, of an embedding and a tied layer's kept `grads`."""
+    """Computes the parts of a tied weight's cross term when the linear layer's `grads` are kept.
+
+    For each token s of the embedding, returns ⟨grads[i, idₛ], Gₛ⟩ and ‖Gₛ‖, each `[B,T]`.
+    """
     data = (ids, output_grads, grads)
 
     def blank() -> tuple[Tensor, Tensor]:
@@ -56,7 +60,10 @@ def tied_kept_terms(ids: Tensor, output_grads: Tensor, grads: Tensor) -> tuple[T
 def conv_rows(
     activations: Tensor, output_grads: Tensor, geometry: ConvGeometry
 ) -> tuple[Tensor, Tensor]:
-    """A convolution of one group as a linear layer: its patches `[B,T,d]`, and `[B,T,p]`."""
+    """Restates a convolution with one group as a linear layer.
+
+    Returns its patches `[B,T,d]` and its output gradients `[B,T,p]`.
+    """
     data = (activations, output_grads)
     conv.check_images(*data, *geometry)
 

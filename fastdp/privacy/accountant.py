@@ -18,7 +18,16 @@ _LEAST_CALIBRATED, _MOST_CALIBRATED = 2.0**-6, 2.0**20
 
 
 class BudgetExhausted(FastDPError):
-    """The next step would exceed the privacy budget, so it was not taken."""
+    """The next step would exceed the privacy budget, so it was not taken.
+
+    Example:
+        >>> accountant = fastdp.Accountant("rdp", budget=(1.0, 1e-5))
+        >>> try:
+        ...     accountant.step(noise_multiplier=1.0, sample_rate=1.0)
+        ... except fastdp.BudgetExhausted:
+        ...     print(len(accountant), "steps taken")
+        0 steps taken
+    """
 
 
 def count(name: str, value: int, *, least: int = 1) -> int:
@@ -77,9 +86,20 @@ class _Allowance:
 class Accountant:
     """The ε of Gaussian steps on Poisson batches, for adding or removing one record.
 
+    It is computed by Google's `dp-accounting`, which rounds so that ε errs upwards.
+
     Args:
         mechanism: "pld" (also under Opacus's name "prv"), or the looser "rdp".
         budget: `(epsilon, delta)`. A step that would exceed it raises `BudgetExhausted`.
+
+    Raises:
+        ValueError: For another mechanism, or a budget that is not a positive ε and a δ below 1.
+
+    Example:
+        >>> accountant = fastdp.Accountant()
+        >>> accountant.step(noise_multiplier=1.0, sample_rate=0.01, steps=1000)
+        >>> round(accountant.get_epsilon(delta=1e-5), 1)
+        1.8
     """
 
     def __init__(
@@ -101,11 +121,17 @@ class Accountant:
         self._allowance = _Allowance()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A copy takes steps of its own, which merging must not mistake for the original's."""
+        """Starts a new run: a copy's steps must not be mistaken for the original's in a merge."""
         vars(self).update(copy.deepcopy(state), _run=uuid.uuid4().hex)
 
     def mechanism(self) -> str:
+        """The name that it was made with."""
         return self._mechanism
+
+    @property
+    def __fastdp_budget__(self) -> object:
+        """Equal for accountants that refuse the same steps. This is internal."""
+        return self._budget and (self._budget, self._mechanism)
 
     @property
     def history(self) -> tuple[Steps, ...]:
@@ -118,9 +144,14 @@ class Accountant:
         self._run, self._allowance = uuid.uuid4().hex, _Allowance()
         self._runs = {self._run: entries}
 
-    def _begin_run(self, name: str) -> None:
-        """Ranks record their common steps under one name, so that merging counts them once."""
-        self._run = name
+    def __fastdp_run__(self, name: str | None = None) -> str:
+        """Returns the name of the run that new steps join, after changing it to `name` if given.
+
+        This is internal. Ranks record their common steps under one name, so that merging their
+        states counts them once.
+        """
+        self._run = name or self._run
+        return self._run
 
     def __len__(self) -> int:
         """The number of steps."""
@@ -198,6 +229,7 @@ class Accountant:
         return min(noise for noise, epsilon in tried.items() if epsilon <= target)
 
     def state_dict(self) -> dict[str, Any]:
+        """The steps so far, as plain values that suit JSON."""
         runs = {run: [tuple(entry) for entry in history] for run, history in self._runs.items()}
         return {"version": _STATE_VERSION, "runs": runs}
 
@@ -215,7 +247,7 @@ class Accountant:
         return pld_epsilon(history, delta)
 
     def _spend(self, entry: Steps, epsilon: float, delta: float) -> None:
-        """Clears many steps at once, since computing ε takes longer than most steps do."""
+        """Refuses steps beyond the budget. It clears many at once, since computing ε is slow."""
         (noise, rate, steps), allowed = entry, self._allowance
         if noise < allowed.noise_multiplier or rate > allowed.sample_rate or steps > allowed.left:
             falling = noise < allowed.noise_multiplier < math.inf

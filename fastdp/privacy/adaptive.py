@@ -2,12 +2,7 @@
 
 import dataclasses
 import math
-import weakref
 
-import torch
-from torch import Tensor
-
-from fastdp.clipper import Clipper
 from fastdp.errors import FastDPError
 from fastdp.ops.checks import positive
 
@@ -27,6 +22,20 @@ class AdaptiveBound:
             multiplier if that is more.
         smallest: The least that C may become.
         largest: The most that C may become.
+
+    Raises:
+        ValueError: If a setting is out of its range.
+
+    Example:
+        >>> model = nn.Linear(4, 1)
+        >>> clipper = fastdp.Clipper(model, max_grad_norm=1e-3, clipping="adaptive")
+        >>> inner = torch.optim.SGD(model.parameters())
+        >>> adaptive = fastdp.AdaptiveBound(quantile=0.9)
+        >>> optimizer = fastdp.DPOptimizer(inner, clipper, 1.0, 256, adaptive=adaptive)
+        >>> clipper.backward(model(torch.randn(256, 4)))
+        >>> optimizer.step()
+        >>> clipper.max_grad_norm > 1e-3  # Every sample was clipped, so the bound has grown.
+        True
     """
 
     quantile: float = 0.5
@@ -45,7 +54,7 @@ class AdaptiveBound:
             raise ValueError("smallest must be less than largest")
 
     def split(self, noise_multiplier: float, expected_batch_size: float) -> tuple[float, float]:
-        """The multiplier for the gradients, and the standard deviation for the count."""
+        """Divides the budget of one step. Returns σ for the gradients, and the count's noise."""
         count_noise = self.count_noise or max(expected_batch_size / 20, noise_multiplier)
         if noise_multiplier >= 2 * count_noise:
             raise FastDPError(
@@ -57,58 +66,6 @@ class AdaptiveBound:
         return noise_multiplier / math.sqrt(spare), count_noise
 
     def next_bound(self, bound: float, unclipped_fraction: float) -> float:
+        """The bound for the next step, given the noisy fraction of unclipped samples."""
         exponent = -self.learning_rate * (unclipped_fraction - self.quantile)
         return min(max(bound * math.exp(min(exponent, 700)), self.smallest), self.largest)
-
-
-def _first_element(grad: Tensor) -> Tensor:
-    """A view, through which a write leaves the version of `grad` alone."""
-    return grad.data.as_strided((), ())
-
-
-class UnclippedCount:
-    """Σ ±½ over the samples that are in the sums: plus for each one within the bound.
-
-    It forgets its samples if the sums are cleared, so that no batch is counted beside another.
-    """
-
-    def __init__(self, clipper: Clipper) -> None:
-        self._clipper = clipper
-        self._total: Tensor | None = None
-        self._witness: tuple[weakref.ref[Tensor], int] | None = None
-
-    def _some_sum(self) -> Tensor | None:
-        grads = (slot.stored.grad for slot in self._clipper._slots)
-        return next((grad for grad in grads if grad is not None and grad.numel()), None)
-
-    def check(self) -> None:
-        grad, witness = self._some_sum(), self._witness
-        if (
-            grad is None
-            or witness is None
-            or witness[0]() is not grad
-            or witness[1] != grad._version
-        ):
-            self._total = None
-        elif self._total is not None and not grad.is_sparse:
-            # CUDA's foreach and fused optimizers clear gradients without advancing their versions.
-            first = _first_element(grad)
-            cleared = (first == 0) & ~first.signbit()
-            self._total = torch.where(cleared.to(self._total.device), 0, self._total)
-
-    def add(self, norms: Tensor, keep: Tensor | None) -> None:
-        votes = (norms <= self._clipper.max_grad_norm).float() - 0.5
-        count = (votes if keep is None else votes * keep.to(votes.device)).sum()
-        self._total = count if self._total is None else self._total + count
-        grad = self._some_sum()
-        self._witness = None if grad is None else (weakref.ref(grad), grad._version)
-        if grad is not None and not grad.is_sparse:
-            # Clearing writes +0, so a sum that is zero there by itself is told apart as −0.
-            first = _first_element(grad)
-            first.masked_fill_(first == 0, -0.0)
-
-    def take(self, device: torch.device) -> Tensor:
-        """The count as `[1]`, which starts anew."""
-        self.check()
-        total, self._total = self._total, None
-        return torch.zeros(1, device=device) if total is None else total.to(device).view(1)

@@ -47,7 +47,7 @@ def _write(checkpoint: dict[str, Any], file: IO[bytes], options: dict[str, Any])
 
 
 def save(checkpoint: dict[str, Any], path: File, options: dict[str, Any]) -> None:
-    """An earlier file at `path` stays as it was unless the new one is complete."""
+    """Writes a checkpoint. An earlier file at `path` stays until the new one is complete."""
     if options.get("pickle_protocol", 2) != 2 or set(options) - {"pickle_protocol"}:
         raise ValueError(
             f"torch_save_kwargs={options!r} would change the checkpoint's format: leave them out"
@@ -74,7 +74,7 @@ def save(checkpoint: dict[str, Any], path: File, options: dict[str, Any]) -> Non
 
 
 def _verify(file: IO[bytes]) -> None:
-    """`torch.load` does not read the archive's checksums."""
+    """Tests the archive's checksums, which `torch.load` does not read."""
     with zipfile.ZipFile(file) as archive:
         # Torch skips the data of an entry that is marked as a folder, and zipfile does not.
         folders = (entry.filename for entry in archive.infolist() if entry.external_attr & 0x10)

@@ -8,9 +8,14 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from fastdp._containers import items_of, with_items
+
 
 def _emptied(two: Any, three: Any) -> Any:
-    """What differs between the batches of two and of three copies of a record is a batch axis."""
+    """Empties the batch axes of `two`, a batch of two copies of a record.
+
+    They are the axes on which it differs from `three`, a batch of three copies.
+    """
     if two is three or type(two) is not type(three):
         return two
     if isinstance(two, Tensor | np.ndarray):
@@ -18,27 +23,20 @@ def _emptied(two: Any, three: Any) -> Any:
         if two.shape == three.shape:
             return two
         return two[tuple(slice(None if a == b else 0) for a, b in sizes)]
-    if isinstance(two, Mapping):
-        fields = {key: _emptied(value, three[key]) for key, value in two.items()}
-        if not isinstance(two, MutableMapping):
-            return fields
-        for key, value in fields.items():
-            two[key] = value
-        return two
-    if isinstance(two, list | tuple):
-        items = list(map(_emptied, two, three)) if len(two) == len(three) else []
-        return type(two)(*items) if hasattr(two, "_fields") else type(two)(items)
     if isinstance(two, numbers.Integral):
         return two if two == three else 0  # A count of samples or tokens.
-    if not isinstance(two, type) and not callable(two):
-        slots = (name for kind in type(two).__mro__ for name in getattr(kind, "__slots__", ()))
-        for name in (*getattr(two, "__dict__", ()), *slots):
-            if not name.startswith("__") and hasattr(two, name) and hasattr(three, name):
-                object.__setattr__(two, name, _emptied(getattr(two, name), getattr(three, name)))
-    return two
+    if isinstance(two, list | tuple) and len(two) != len(three):
+        return type(two)()
+    own, others = items_of(two, any_object=True), items_of(three, any_object=True)
+    fields = {key: _emptied(item, others.get(key, item)) for key, item in own.items()}
+    if isinstance(two, Mapping) and not isinstance(two, MutableMapping):
+        return fields
+    return with_items(two, fields, in_place=True) if fields else two
 
 
 class CollateWithEmpty:
+    """Calls `collate`, or for no records builds an empty batch from the dataset's first one."""
+
     def __init__(self, collate: Callable[[Any], Any], dataset: Any) -> None:
         self.collate, self.dataset = collate, dataset
 

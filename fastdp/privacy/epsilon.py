@@ -46,7 +46,7 @@ def _kinds(history: Iterable[Steps]) -> list[Steps]:
 
 @contextlib.contextmanager
 def _without_library_warnings() -> Iterator[None]:
-    """It warns of each order that it leaves out, which only loosens the bound."""
+    """Silences the warning for each order that is left out, which only loosens the bound."""
 
     def only_errors(record: logging.LogRecord) -> bool:
         return record.levelno >= logging.ERROR
@@ -111,7 +111,7 @@ def _interval(kinds: list[Steps], estimate: float) -> float:
 
 
 def pld_epsilon(history: Iterable[Steps], delta: float) -> float:
-    """Both methods give upper bounds, so RDP's is taken in the corners where it is the lower."""
+    """ε from the privacy loss distribution, or from RDP where that upper bound is the lower."""
     kinds = _kinds(history)
     estimate, _ = rdp_epsilon(kinds, delta)
     if not 0 < estimate < _LARGEST_PLD_EPSILON:

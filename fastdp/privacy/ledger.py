@@ -1,15 +1,14 @@
 """Ties every step to exactly one fresh draw, and has the accountant record it."""
 
-import weakref
-
 import torch
 from torch import Tensor
 
-from fastdp.clipper import Clipper
-from fastdp.clipping.ranks import Ranks
+from fastdp._distributed.collectives import Ranks, digest
+from fastdp._distributed.dataset_digest import records_digest
+from fastdp._engine.clipped_sum import ClippedSum, PartialSum
+from fastdp._engine.hooks import weakly
 from fastdp.errors import FastDPError
 from fastdp.privacy.accountant import Accountant
-from fastdp.privacy.records import records_digest
 from fastdp.privacy.sampling import Epoch, NotingSampler, PhysicalBatch
 
 
@@ -22,29 +21,29 @@ def _refusal(cause: str) -> FastDPError:
 
 
 class Ledger:
-    """Follows the sampler's notes: the rows of each backward must be those of the oldest batch.
+    """Matches each backward and step with the oldest batch that the sampler has drawn.
 
-    Between the physical batches of one draw it holds the sums itself, so that the `zero_grad()`
-    of an ordinary training loop does not lose them.
+    Between the physical batches of one draw it holds the sum itself, so that the `zero_grad()` of
+    an ordinary training loop does not lose it.
     """
 
     def __init__(
-        self, clipper: Clipper, source: NotingSampler, accountant: Accountant, dataset: object
+        self, clipped: ClippedSum, source: NotingSampler, accountant: Accountant, dataset: object
     ) -> None:
-        self.source, self.accountant, self._clipper = source, accountant, clipper
+        self.source, self.accountant, self._sum = source, accountant, clipped
         # Taken now, as a collate function may later change the records that its rank draws.
-        self.records_digest = records_digest(dataset)
+        self._records_digest = records_digest(dataset)
         # The epoch of the draw in progress, and the rows of its oldest batch that are in the sums.
         self._epoch: Epoch | None = None
         self._rows = 0
-        self._held: list[tuple[Tensor, Tensor]] = []
+        self._held = PartialSum()
         self._spans_batches = False
-        # The batch whose padding the clipper has been told of.
+        # False for the padding of the batch at hand, and that batch.
+        self.sample_mask: Tensor | None = None
         self._masked: PhysicalBatch | None = None
         # The sampler may outlive the model, and must not keep it in memory.
-        set_mask = weakref.WeakMethod(self._set_mask)
-        source.on_delivery = lambda: (method := set_mask()) and method()
-        clipper._sums.taint(clipper._slots, "dates from before its batches were accounted")
+        source.on_delivery = weakly(self._set_mask)
+        clipped.invalidate("dates from before its batches were accounted")
 
     @property
     def mid_draw(self) -> bool:
@@ -58,16 +57,32 @@ class Ledger:
 
     @property
     def ranks(self) -> Ranks:
-        """Those that the records of the batches at hand were dealt to."""
+        """The ranks that the records of the batches at hand were dealt to."""
         return self.source.ranks if self.source.epoch is None else self.source.epoch.ranks
 
+    def facts(self) -> dict[str, float]:
+        """What the ranks compare about their loaders and accountants before a step."""
+        return {
+            "sample_rate": self.source.sample_rate or 0,
+            "records": self.source.num_samples,
+            "order": self._records_digest,
+            "budget": digest(self.accountant.__fastdp_budget__),
+            "accounted_steps": len(self.accountant),
+            "run": digest(self.accountant.__fastdp_run__()),
+        }
+
+    def join_run(self, name: str) -> None:
+        """Accounts further steps under a name that all ranks share."""
+        self.accountant.__fastdp_run__(name)
+
     def before_backward(self, rows: int) -> None:
+        """Refuses a backward that is not of the batch that is due, and else counts its rows."""
         batch = self._oldest("backward")
         if self._rows + rows > batch.rows or (batch.padded and rows != batch.rows):
             earlier = f" after {self._rows} since the last step" if self._rows else ""
             raise _refusal(
                 f"backward got {rows} samples{earlier}, but the batch that is due has "
-                f"{batch.rows}, so a batch was reused, skipped, accumulated or drawn elsewhere"
+                f"{batch.rows}, so they are not that batch"
             )
         if self._masked is not (batch if batch.padded else None):
             self._clear_mask()
@@ -79,7 +94,7 @@ class Ledger:
         self._rows += rows
 
     def before_step(self) -> bool:
-        """Whether the draw is complete. If not, its sums are set aside and the batch is closed."""
+        """Returns whether the draw is complete. If not, it sets the sum aside."""
         batch = self._oldest("step()")
         if self._rows != batch.rows and batch.samples:
             raise _refusal(
@@ -87,15 +102,11 @@ class Ledger:
             )
         self._restore_sums()
         if not batch.ends_draw:
-            self._clipper._sums.check()
-            for slot in self._clipper._slots:
-                if slot.stored.grad is not None:
-                    self._held.append((slot.stored, slot.stored.grad))
-                    slot.stored.grad = None
+            self._held = self._sum.set_aside()
             self._close_batch(batch)
         return batch.ends_draw
 
-    def record(self, noise_multiplier: float) -> None:
+    def account_draw(self, noise_multiplier: float) -> None:
         """Accounts the complete draw. `noise_multiplier` is the noise over the sensitivity."""
         batch, epoch, rate = self._oldest("step()"), self._epoch, self.source.sample_rate
         assert epoch is not None
@@ -108,38 +119,37 @@ class Ledger:
         self._close_batch(batch)
 
     def sums_cleared(self) -> None:
-        """The batch may be tried again, unless earlier parts of its draw were lost with it."""
-        if self._spans_batches and not self._held:
+        """Follows `zero_grad()`. The batch may be tried again, unless more of its draw was lost."""
+        if self._spans_batches and not self._held.grads:
             assert self._epoch is not None
             self._epoch.abandoned = True
             self._spans_batches = False
         if self._rows:
-            self._clipper._sums.taint(self._clipper._slots, "was not cleared with the others")
+            self._sum.invalidate("was not cleared with the others")
         self._rows = 0
 
     def abandon_draw(self) -> None:
         """Drops a draw that was left halfway, as by a `break`. Nothing of it has been released."""
-        if self._rows or (self._spans_batches and not self._held):
-            self._clipper._sums.taint(self._clipper._slots, "holds a batch that was never stepped")
+        if self._rows or (self._spans_batches and not self._held.grads):
+            self._sum.invalidate("holds a batch that was never stepped")
         if self._spans_batches and self._epoch is not None:
             self._epoch.abandoned = True
-        self._epoch, self._rows, self._held, self._spans_batches = None, 0, [], False
+        self._epoch, self._rows, self._held, self._spans_batches = None, 0, PartialSum(), False
 
     def _oldest(self, call: str) -> PhysicalBatch:
+        """The batch that is due. It refuses `call` if there is none."""
         epoch = self.source.epoch
         if epoch is not self._epoch:
             self.abandon_draw()
             self._epoch = epoch
-            self._clipper._sums.check()
+            self._sum.check()
         if epoch is not None and epoch.abandoned:
             raise _refusal(
                 "the earlier physical batches of its draw were dropped, so the loader must be "
                 "iterated anew"
             )
         if epoch is None or not epoch.waiting or epoch.waiting[0].number == epoch.delivered:
-            raise _refusal(
-                f"{call} came without a fresh batch, so a batch was reused or drawn elsewhere"
-            )
+            raise _refusal(f"{call} came without a fresh batch of the private loader")
         return epoch.waiting[0]
 
     def _close_batch(self, batch: PhysicalBatch) -> None:
@@ -149,20 +159,18 @@ class Ledger:
         self._clear_mask()
 
     def _restore_sums(self) -> None:
-        for parameter, grad in self._held:
-            parameter.grad = grad
-        self._held = []
+        self._sum.restore(self._held)
+        self._held = PartialSum()
 
     def _set_mask(self) -> None:
-        """Padding must be known before backward starts, so it is set when a batch arrives."""
+        """Sets the mask when a batch arrives, since padding must be known before its backward."""
         epoch = self.source.epoch
         assert epoch is not None and epoch.delivered is not None
         self._clear_mask()
         # Padded batches all have one size, so only their timing can tell which one is meant.
         batch = epoch.waiting[0] if epoch.waiting else None
         if batch is not None and batch.padded and batch.number == epoch.delivered - 1:
-            self._clipper._keep, self._masked = torch.arange(batch.rows) < batch.samples, batch
+            self.sample_mask, self._masked = torch.arange(batch.rows) < batch.samples, batch
 
     def _clear_mask(self) -> None:
-        if self._masked is not None:
-            self._clipper._keep = self._masked = None
+        self.sample_mask = self._masked = None

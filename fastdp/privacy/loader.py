@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
-from fastdp.clipping.ranks import check_group
+from fastdp._distributed.collectives import check_group
 from fastdp.errors import FastDPError
 from fastdp.privacy.collate import CollateWithEmpty
 from fastdp.privacy.sampling import (
@@ -24,6 +24,7 @@ _SETTINGS = (
 
 
 def settings_of(loader: DataLoader) -> dict[str, Any]:
+    """The arguments that another `DataLoader` needs in order to load as this one does."""
     return {name: getattr(loader, name) for name in _SETTINGS}
 
 
@@ -49,7 +50,7 @@ def _records(dataset: Any) -> int:
 
 
 class NotingLoader(DataLoader):
-    """Also notes when each batch reaches the training loop, which workers hide from a sampler."""
+    """A `DataLoader` that notes when each batch reaches the loop, which no sampler can see."""
 
     def __init__(
         self, dataset: Dataset, batch_sampler: NotingSampler | SplittingSampler, **settings: Any
@@ -76,6 +77,9 @@ class NotingLoader(DataLoader):
 class PoissonLoader(NotingLoader):
     """A `DataLoader` of Poisson batches, which vary in size and may be empty.
 
+    Each record is in each batch independently, by the operating system's randomness. That is the
+    sampling that an `Accountant` assumes.
+
     Under `torch.distributed`, give every rank the whole dataset: each draws from its own share of
     the records, and a batch is what all of them drew.
 
@@ -89,6 +93,17 @@ class PoissonLoader(NotingLoader):
             that trains on its own.
         process_group: The ranks that share the records, if not all of them.
         **settings: `DataLoader`'s, such as `num_workers`. A `generator` only seeds the workers.
+
+    Raises:
+        FastDPError: If the dataset's records cannot be picked by index.
+        ValueError: If the dataset is empty, or `sample_rate` is not above 0 and at most 1.
+
+    Example:
+        >>> loader = fastdp.PoissonLoader(torch.randn(100, 4), sample_rate=0.1)
+        >>> len(loader)
+        10
+        >>> {batch.shape[1:] for batch in loader}  # The first axis varies.
+        {torch.Size([4])}
     """
 
     def __init__(
@@ -133,11 +148,13 @@ class PoissonLoader(NotingLoader):
             process_group=process_group,
             **settings_of(data_loader),
         )
-        loader._sampler.nominal_batch_size = batches.batch_size
+        assert isinstance(loader.batch_sampler, PoissonSampler)
+        loader.batch_sampler.nominal_batch_size = batches.batch_size
         return loader
 
 
 def checked_batches(loader: DataLoader) -> Any:
+    """Returns the loader's batch sampler, if that takes each record once in an epoch."""
     if not isinstance(loader, DataLoader):
         raise TypeError(f"data_loader must be a DataLoader, not {type(loader).__name__}")
     batches = plain_batches(loader.batch_sampler, _records(loader.dataset))

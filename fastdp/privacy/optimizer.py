@@ -2,38 +2,30 @@
 
 import json
 import math
-import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from fastdp import ops
+from fastdp._engine.phases import NOISE, STEP
+from fastdp._torch_compat.optimizer import OptimizerWrapper, is_stepped_by_grad_scaler
 from fastdp.clipper import Clipper
-from fastdp.clipping import casts
-from fastdp.clipping.bounds import ADAPTIVE
-from fastdp.clipping.phases import NOISE, STEP
-from fastdp.clipping.ranks import Ranks, digest
-from fastdp.clipping.slots import ShardedSlot, Slot
 from fastdp.errors import FastDPError
-from fastdp.kernels.numerics import wide
 from fastdp.ops.checks import positive
 from fastdp.ops.noise import check_seed
 from fastdp.privacy.accountant import Accountant, read_runs
-from fastdp.privacy.adaptive import AdaptiveBound, UnclippedCount
+from fastdp.privacy.adaptive import AdaptiveBound
 from fastdp.privacy.ledger import Ledger
 from fastdp.privacy.loader import source_of
-from fastdp.privacy.team import Team
+from fastdp.privacy.private_step import PrivateStep
 
 _STATE_KEY, _STATE_VERSION = "fastdp", 1
-# The ids of the inner optimizers that a DPOptimizer is stepping.
-_stepping: set[int] = set()
 
 
 def check_inner(optimizer: Optimizer) -> None:
+    """Refuses an optimizer that cannot serve inside a `DPOptimizer`."""
     if not isinstance(optimizer, Optimizer) or isinstance(optimizer, DPOptimizer):
         raise TypeError(f"optimizer must be a plain torch optimizer, not {type(optimizer)}")
     if isinstance(optimizer, torch.optim.LBFGS | torch.optim.SparseAdam):
@@ -43,18 +35,10 @@ def check_inner(optimizer: Optimizer) -> None:
         )
 
 
-def _checked_adaptive(adaptive: AdaptiveBound | None, clipper: Clipper) -> AdaptiveBound | None:
-    if not isinstance(adaptive, AdaptiveBound | None):
-        raise TypeError(f"adaptive must be a fastdp.AdaptiveBound, not {type(adaptive).__name__}")
-    if clipper._clip_function.kind == ADAPTIVE:
-        return adaptive or AdaptiveBound()
-    if adaptive is not None:
-        raise ValueError('adaptive needs a Clipper with clipping="adaptive"')
-    return None
-
-
-class DPOptimizer(Optimizer):
+class DPOptimizer(OptimizerWrapper):
     """Sets `p.grad = (p.grad + N(0, σ²C²)) / expected_batch_size`, then takes the inner step.
+
+    This is the Gaussian mechanism of DP-SGD (Abadi et al., CCS 2016). `account` has its ε tracked.
 
     Every trainable parameter gets noise on every step, whether or not the batch used it, and an
     empty batch is a step like any other. Parameter groups and state are the inner optimizer's, so
@@ -74,10 +58,21 @@ class DPOptimizer(Optimizer):
         adaptive: How the bound of a clipper with `clipping="adaptive"` moves.
         process_group: The ranks that train together. By default they are those of the model's
             wrapper, or else of the loader that is accounted.
-    """
 
-    # Makes a GradScaler hand every step over, so that it can be refused rather than skip steps.
-    _step_supports_amp_scaling = True
+    Raises:
+        FastDPError: If `optimizer` holds a parameter that the clipper does not clip, or needs
+            sparse gradients or several evaluations for a step.
+
+    Example:
+        >>> model = nn.Linear(2, 1, bias=False)
+        >>> clipper = fastdp.Clipper(model, max_grad_norm=1.0)
+        >>> inner = torch.optim.SGD(model.parameters(), lr=0.1)
+        >>> optimizer = fastdp.DPOptimizer(inner, clipper, 0.0, expected_batch_size=2)
+        >>> clipper.backward(model(torch.tensor([[3.0, 4.0]])))
+        >>> optimizer.step()
+        >>> model.weight.grad  # [0.6, 0.8] / 2. Only a noise multiplier above zero is private.
+        tensor([[0.3000, 0.4000]])
+    """
 
     def __init__(
         self,
@@ -91,36 +86,23 @@ class DPOptimizer(Optimizer):
         process_group: Any = None,
     ) -> None:
         check_inner(optimizer)
-        if not isinstance(clipper, Clipper):
-            raise TypeError(f"clipper must be a fastdp.Clipper, not {type(clipper).__name__}")
-        self._inner, self._clipper = optimizer, clipper
+        super().__init__(optimizer)
         self.noise_multiplier = positive("noise_multiplier", noise_multiplier, or_zero=True)
         self.expected_batch_size = positive("expected_batch_size", expected_batch_size)
-        self._seed, self._steps = check_seed(seed), 0
-        self._adaptive = _checked_adaptive(adaptive, clipper)
-        if self._adaptive is not None:
-            self._adaptive.split(self.noise_multiplier, self.expected_batch_size)
-        self._team = Team(clipper, process_group)
-        self._count = UnclippedCount(clipper)
-        self._ledger: Ledger | None = None
+        step = PrivateStep(optimizer, clipper, check_seed(seed), adaptive, process_group)
+        if step.adaptive is not None:
+            step.adaptive.split(self.noise_multiplier, self.expected_batch_size)
+        step.start()
+        # The second name is for the other parts of fastdp, and is internal.
+        self._step = self.__fastdp_step__ = step
+        self._clipper = clipper
         # Accountants' states that were loaded before there was one to give them to.
         self._spent: list[dict[str, Any]] = []
         self._step_hook: Callable[[DPOptimizer], None] | None = None
-        # The noise is the sum of this many Gaussians.
-        self._noise_draws = 1
-        clipper._refresh()
-        self._optimized()
-        summed = any(slot.stored.grad is not None for slot in clipper._slots)
-        self._largest_bound = clipper.max_grad_norm if summed else 0.0
-        # Weak, so that an optimizer which was dropped no longer has a say in backward.
-        observer = weakref.WeakMethod(self._before_backward)
-        clipper._observers.append(lambda rows: (method := observer()) and method(rows))
-        if self._adaptive is not None:
-            listener = weakref.WeakMethod(self._count.add)
-            clipper._listeners.append(lambda *seen: (method := listener()) and method(*seen))
 
     @property
     def original_optimizer(self) -> Optimizer:
+        """The inner optimizer."""
         return self._inner
 
     @property
@@ -138,7 +120,7 @@ class DPOptimizer(Optimizer):
     @property
     def accumulating(self) -> bool:
         """Whether the last `step()` only set a physical batch aside, and updated nothing."""
-        return self._ledger is not None and self._ledger.mid_draw
+        return self._step.ledger is not None and self._step.ledger.mid_draw
 
     def account(self, data_loader: DataLoader, accountant: Accountant) -> None:
         """From now on each step takes one fresh batch of the loader, and `accountant` records it.
@@ -153,44 +135,15 @@ class DPOptimizer(Optimizer):
                 "The loader's batches are not Poisson samples, so no amplified ε holds for them. "
                 "Use fastdp.PoissonLoader.from_data_loader(data_loader)."
             )
-        if self._ledger is not None:
-            self._ledger.abandon_draw()
-        else:
-            guard = weakref.WeakMethod(self._refuse_bypass)
-            self._inner.register_step_pre_hook(lambda *_: (method := guard()) and method())
-        self._ledger = Ledger(self._clipper, source, accountant, data_loader.dataset)
+        if self._step.ledger is not None:
+            self._step.ledger.abandon_draw()
+        self._step.use_ledger(Ledger(self._step.sum, source, accountant, data_loader.dataset))
         while self._spent:
             accountant.load_state_dict(self._spent.pop())
 
-    def _refuse_bypass(self) -> None:
-        if id(self._inner) not in _stepping and self._clipper._attachment is not None:
-            raise FastDPError(
-                "The inner optimizer was stepped directly, which adds no noise and is not "
-                "accounted. Call step() on the DPOptimizer, as returned by make_private."
-            )
-
     def attach_step_hook(self, fn: Callable[["DPOptimizer"], None]) -> None:
-        """`fn(optimizer)` runs when `.grad` has its noise, just before the inner step."""
+        """Has `fn(optimizer)` called when `.grad` has its noise, just before the inner step."""
         self._step_hook = fn
-
-    def _before_backward(self, rows: int) -> None:
-        if self._ledger is not None:
-            self._ledger.before_backward(rows)
-        if self._adaptive is not None:
-            self._count.check()
-        self._largest_bound = max(self._largest_bound, self._clipper.max_grad_norm)
-
-    def __getattr__(self, name: str) -> Any:
-        """The base class keeps its groups, state and hooks in the inner optimizer's attributes."""
-        if name in ("param_groups", "state", "defaults") or name.startswith("_optimizer_"):
-            return getattr(self._inner, name)
-        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name in ("param_groups", "state", "defaults"):
-            setattr(self._inner, name, value)
-        else:
-            super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
         raise FastDPError(
@@ -199,10 +152,18 @@ class DPOptimizer(Optimizer):
         )
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Runs `closure` once, if given, and returns its result."""
-        if vars(self).pop("found_inf", None) is not None:
-            vars(self).pop("grad_scale", None)
-            self._clipper._sums.taint(self._clipper._slots, "was scaled by a GradScaler")
+        """Adds noise to the sum, divides it, and updates the weights.
+
+        It first runs `closure` once, if given, and returns its result. Before the last physical
+        batch of a draw, it only sets the sum aside.
+
+        Raises:
+            BudgetExhausted: If the step would exceed the accountant's budget.
+            FastDPError: If the step could not be accounted, or the ranks disagree.
+        """
+        clipped = self._step.sum
+        if is_stepped_by_grad_scaler(self):
+            clipped.invalidate("was scaled by a GradScaler")
             raise FastDPError(
                 "A GradScaler cannot be used: clipping would see scaled gradients, and steps would "
                 "be skipped because of the data. Use a constant Clipper(loss_scale=...) instead, "
@@ -212,165 +173,38 @@ class DPOptimizer(Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        phases, ranks = self._clipper._phases, self._team.find(self._ledger)
-        with phases.span(NOISE), torch.no_grad():
-            try:
-                if self._ledger is not None and not self._ledger.before_step():
-                    return loss
-                trainable = self._checked_slots(ranks)
-            except Exception:
-                self._team.refuse(ranks)
-                raise
-            self._add_noise(trainable, ranks)
-        with phases.span(STEP):
+        with clipped.phases.span(NOISE), torch.no_grad():
+            if not self._step.make_noisy_gradient(self.noise_multiplier, self.expected_batch_size):
+                return loss
+        with clipped.phases.span(STEP):
             if self._step_hook is not None:
                 self._step_hook(self)
-            _stepping.add(id(self._inner))
-            try:
-                self._inner.step()
-            finally:
-                _stepping.discard(id(self._inner))
-                casts.forget()
+            clipped.apply(self._inner.step)
         return loss
-
-    def _optimized(self) -> set[int]:
-        """The ids of the inner optimizer's parameters, none of which may escape clipping."""
-        ids, clipped = set(), {id(slot.stored) for slot in self._clipper._slots}
-        for index, group in enumerate(self._inner.param_groups):
-            for parameter in group["params"]:
-                ids.add(id(parameter))
-                if id(parameter) not in clipped and (
-                    parameter.requires_grad or parameter.grad is not None
-                ):
-                    raise FastDPError(
-                        f"The optimizer's group {index} holds a parameter of shape "
-                        f"{list(parameter.shape)} that is not in the clipper's model, so it would "
-                        "train without clipping. Build the optimizer from model.parameters()."
-                    )
-        return ids
-
-    def _checked_slots(self, ranks: Ranks) -> list[Slot]:
-        """The trainable parameters, unless this rank has a reason to refuse the step."""
-        clipper = self._clipper
-        clipper._refresh()
-        if self._ledger is not None and self._ledger.ranks != ranks:
-            raise FastDPError(
-                f"The step is taken by {ranks}, but the loader dealt its records to "
-                f"{self._ledger.ranks}, so they were not sampled at its rate. Give the loader "
-                "the same process_group, and iterate it only once that group exists."
-            )
-        noise_multiplier = positive("noise_multiplier", self.noise_multiplier, or_zero=True)
-        divisor = positive("expected_batch_size", self.expected_batch_size)
-        optimized = self._optimized()
-        trainable = [slot for slot in clipper._slots if slot.stored.requires_grad]
-        for slot in trainable:
-            if id(slot.stored) not in optimized:
-                raise FastDPError(
-                    f"Parameter {slot.name!r} is trainable but not in the optimizer, so it would "
-                    "not train. Freeze it, or add it with optimizer.add_param_group()."
-                )
-        clipper._sums.check()
-        if self._adaptive is not None:
-            self._adaptive.split(noise_multiplier, divisor)
-        return trainable
-
-    def _add_noise(self, trainable: list[Slot], ranks: Ranks) -> None:
-        clipper, sums = self._clipper, self._clipper._sums
-        noise_multiplier, divisor = float(self.noise_multiplier), float(self.expected_batch_size)
-        bound = max(self._largest_bound, clipper.max_grad_norm)
-        if ranks.size > 1 or clipper._sharding is not None:
-            bound = self._team.agree(
-                ranks,
-                self._ledger,
-                bound,
-                noise_multiplier=noise_multiplier,
-                expected_batch_size=divisor,
-                steps=self._steps,
-                adaptive=digest(self._adaptive),
-            )
-        gradient_noise, count_noise = noise_multiplier, 0.0
-        if self._adaptive is not None:
-            gradient_noise, count_noise = self._adaptive.split(noise_multiplier, divisor)
-        if self._ledger is not None:
-            self._ledger.record(noise_multiplier)
-            if self._seed is not None:
-                # A run that resumed without the optimizer's state must not repeat its noise.
-                self._steps = max(self._steps, len(self._ledger.accountant) - 1)
-        std = gradient_noise * bound
-        # The count shares the gradients' draw, in units that give it its own standard deviation.
-        counts: list[Tensor] = []
-        unit = std / count_noise if std and count_noise else 1.0
-        if self._adaptive is not None and trainable:
-            counts.append(self._count.take(trainable[0].parameter.device) * unit)
-        with sums.writing(trainable):
-            totals = []
-            for slot in trainable:
-                total = sums.total(slot)
-                if total is None:
-                    total = torch.zeros_like(slot.local, dtype=wide(slot.stored.dtype))
-                totals.append(total)
-            # Counted first, so that a step which fails halfway does not lend its noise to the next.
-            self._steps += 1
-            whole = totals
-            if (sharding := clipper._sharding) is not None:
-                pairs = list(zip(trainable, totals, strict=True))
-                whole = [total for slot, total in pairs if not isinstance(slot, ShardedSlot)]
-                shards = [total for slot, total in pairs if isinstance(slot, ShardedSlot)]
-                own_seed = (
-                    None if self._seed is None else digest((self._seed, sharding.shards.index))
-                )
-                self._release(shards, sharding.replicas, std, divisor, own_seed)
-            self._release(whole + counts, ranks, std, divisor, self._seed)
-            sums.publish(dict(zip(trainable, totals, strict=True)), final=True)
-        self._largest_bound = 0.0
-        if self._adaptive is not None and counts:
-            fraction = counts[0].item() / unit + 0.5
-            clipper.max_grad_norm = self._adaptive.next_bound(clipper.max_grad_norm, fraction)
-        for slot in clipper._slots:
-            if not slot.stored.requires_grad:
-                # A sum from before it was frozen has no noise, and the inner step would apply it.
-                slot.stored.grad = None
-
-    def _release(
-        self, sums: list[Tensor], holders: Ranks, std: float, divisor: float, seed: int | None
-    ) -> None:
-        """Only the first of `holders` draws noise, so they all end with the very same values."""
-        if not sums:
-            return
-        if holders.index == 0:
-            std /= self._noise_draws**0.5
-            for _ in range(self._noise_draws - 1):
-                ops.add_noise_(sums, std)
-            ops.add_noise_(sums, std, divisor, seed, self._steps - 1)
-        else:
-            torch._foreach_div_(sums, divisor)
-        holders.sum_(sums)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._inner.zero_grad(set_to_none)
         if not set_to_none:
-            # What is known of a sum lasts as long as its version, which CUDA's zeroing keeps.
-            grads = (slot.stored.grad for slot in self._clipper._slots)
-            torch.autograd.graph.increment_version([grad for grad in grads if grad is not None])
-        if self._ledger is not None:
-            self._ledger.sums_cleared()
+            self._step.sum.note_zeroed()
+        if self._step.ledger is not None:
+            self._step.ledger.sums_cleared()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        self._clipper._refresh()
+        self._step.sum.refresh()
         self._inner.add_param_group(param_group)
 
     def state_dict(self) -> dict[str, Any]:
         """The inner optimizer's state, and what a resumed run needs to count every step."""
-        own: dict[str, Any] = {"version": _STATE_VERSION, "steps": self._steps}
-        if self._adaptive is not None:
+        own: dict[str, Any] = {"version": _STATE_VERSION, "steps": self._step.steps}
+        if self._step.adaptive is not None:
             own["max_grad_norm"] = self.max_grad_norm
-        if self._ledger is not None:
+        if self._step.ledger is not None:
             # As one string, since distributed checkpoints need the same keys in every state.
-            own["accountant"] = json.dumps(self._ledger.accountant.state_dict())
+            own["accountant"] = json.dumps(self._step.ledger.accountant.state_dict())
         return {**self._inner.state_dict(), _STATE_KEY: own}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Also takes the state of a plain optimizer."""
+        """Loads a state of this class or of a plain optimizer. Spent steps are never forgotten."""
         inner = dict(state_dict)
         own = inner.pop(_STATE_KEY, {"version": _STATE_VERSION, "steps": 0})
         if not isinstance(own, dict) or own.get("version") != _STATE_VERSION:
@@ -385,13 +219,13 @@ class DPOptimizer(Optimizer):
             read_runs(state)
         self._inner.load_state_dict(inner)
         self._spent += spent
-        while self._spent and self._ledger is not None:
-            self._ledger.accountant.load_state_dict(self._spent.pop())
-        self._team.compare_next()
-        if self._adaptive is not None:
+        while self._spent and self._step.ledger is not None:
+            self._step.ledger.accountant.load_state_dict(self._spent.pop())
+        self._step.agreement.compare_weights_next()
+        if self._step.adaptive is not None:
             self.max_grad_norm = bound
         # Going back to an earlier checkpoint must not draw the same noise again.
-        self._steps = max(self._steps, own["steps"])
+        self._step.steps = max(self._step.steps, own["steps"])
 
     def __repr__(self) -> str:
         return (
@@ -401,7 +235,7 @@ class DPOptimizer(Optimizer):
 
 
 def wrapper_chain(optimizer: Any) -> list[Any]:
-    """Outermost first. Accelerate's and Lightning's wrappers hold the next as `.optimizer`."""
+    """Lists an optimizer and all that it wraps, as Accelerate's and Lightning's do, inwards."""
     chain = [optimizer]
     while hasattr(chain[-1], "optimizer") and not isinstance(chain[-1], torch.nn.Module):
         chain.append(chain[-1].optimizer)

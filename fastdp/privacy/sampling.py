@@ -21,7 +21,7 @@ from torch.utils.data import (
     SequentialSampler,
 )
 
-from fastdp.clipping.ranks import ALONE, Ranks
+from fastdp._distributed.collectives import ALONE, Ranks
 from fastdp.errors import FastDPError
 from fastdp.privacy.accountant import count, probability
 
@@ -53,8 +53,18 @@ class Epoch:
     abandoned: bool = False
 
 
+def split_evenly(draw: list[int], parts: int) -> Iterator[tuple[list[int], bool]]:
+    """Splits a draw into at least one physical batch. Each comes with whether it is the last."""
+    size, parts = len(draw), max(parts, 1)
+    for part in range(parts):
+        yield draw[size * part // parts : size * (part + 1) // parts], part == parts - 1
+
+
 class NotingSampler(Sampler[list[int]], ABC):
-    """Among several ranks, record i belongs to rank i mod their number, and only it draws i."""
+    """A batch sampler that notes each batch in its `epoch`, for the ledger to check steps against.
+
+    Among several ranks, record i belongs to rank i mod their number, and only that rank draws it.
+    """
 
     # Both are over all ranks.
     num_samples: int
@@ -73,12 +83,12 @@ class NotingSampler(Sampler[list[int]], ABC):
 
     @property
     def sample_rate(self) -> float | None:
-        """None where the draws are not Poisson samples but split the dataset."""
+        """The rate of Poisson sampling, or None if the draws split the dataset instead."""
         return None
 
     @property
     def ranks(self) -> Ranks:
-        """Looked up for each epoch, since a trainer may start the process group late."""
+        """The ranks that share the records now. A trainer may start the process group late."""
         return Ranks.of(self.process_group) if self.distributed else ALONE
 
     @abstractmethod
@@ -92,22 +102,19 @@ class NotingSampler(Sampler[list[int]], ABC):
         return self.physical_batches()
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy has drawn nothing, and belongs to no optimizer or process group."""
+        """Leaves out the notes: a copy belongs to no optimizer or process group."""
         return {**vars(self), "epoch": None, "on_delivery": None, "process_group": None}
 
     def physical_batches(self, limit: int | None = None, pad: bool = False) -> Iterator[list[int]]:
         """Splits each draw evenly into parts of at most `limit` rows; with `pad`, exactly that."""
         epoch, number = Epoch(self.ranks), 0
         for draw in self.draws():
-            parts = max(1, math.ceil(len(draw) / limit)) if limit else 1
-            for part in range(parts):
-                indices = draw[len(draw) * part // parts : len(draw) * (part + 1) // parts]
+            parts = math.ceil(len(draw) / limit) if limit else 1
+            for indices, is_last in split_evenly(draw, parts):
                 samples = len(indices)
                 rows = limit if pad and limit else max(samples, int(self.pad_empty))
                 padded = pad or rows > samples
-                epoch.waiting.append(
-                    PhysicalBatch(number, rows, samples, padded, part == parts - 1)
-                )
+                epoch.waiting.append(PhysicalBatch(number, rows, samples, padded, is_last))
                 self.epoch, number = epoch, number + 1
                 # A record of the batch itself cannot change what a collate function pads to.
                 yield indices + (indices[:1] or [0]) * (rows - samples)
@@ -118,6 +125,11 @@ class PoissonSampler(NotingSampler):
 
     The randomness is the operating system's: no seed reaches it. An epoch has `steps` batches, by
     default `1 / sample_rate`, and some may be empty.
+
+    Example:
+        >>> from fastdp.privacy.sampling import PoissonSampler
+        >>> list(PoissonSampler(num_samples=3, sample_rate=1.0, steps=2))
+        [[0, 1, 2], [0, 1, 2]]
     """
 
     def __init__(self, num_samples: int, sample_rate: float, steps: int | None = None) -> None:
@@ -128,7 +140,7 @@ class PoissonSampler(NotingSampler):
 
     @property
     def sample_rate(self) -> float:
-        """It cannot be changed, as batches that were read ahead are accounted by it."""
+        """The rate. It is fixed, since batches that were read ahead are accounted by it."""
         return self._rate
 
     def __len__(self) -> int:
@@ -140,7 +152,7 @@ class PoissonSampler(NotingSampler):
         return (self._draw(own) for _ in range(self.steps))
 
     def _draw(self, own: range) -> list[int]:
-        """The gaps between chosen records are geometric, so the cost follows the batch's size."""
+        """Draws one batch by the geometric gaps between its records, at a cost that follows B."""
         if self._rate == 1:
             return list(own)
         chunks, last = [], -1.0

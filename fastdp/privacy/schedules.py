@@ -2,6 +2,16 @@
 
 Each step is accounted with the σ that it used, so setting the optimizer's attributes by hand works
 as well. A schedule must not depend on the data.
+
+Example:
+    >>> from fastdp.privacy.schedules import ExponentialNoise
+    >>> model = nn.Linear(4, 1)
+    >>> inner = torch.optim.SGD(model.parameters())
+    >>> optimizer = fastdp.DPOptimizer(inner, fastdp.Clipper(model, 1.0), 2.0, 64)
+    >>> schedule = ExponentialNoise(optimizer, gamma=0.5)
+    >>> schedule.step()
+    >>> optimizer.noise_multiplier
+    1.0
 """
 
 from collections.abc import Callable, Mapping
@@ -38,7 +48,7 @@ class Schedule:
         setattr(self.optimizer, self.attribute, positive(self.attribute, value, or_zero=or_zero))
 
     def step(self) -> None:
-        """Does nothing between the physical batches of one step: their number is private."""
+        """Sets the next value. Between physical batches, whose number is private, it does not."""
         if not self.optimizer.accumulating:
             self._set(self._value(self.last_epoch + 1))
             self.last_epoch += 1
@@ -47,7 +57,7 @@ class Schedule:
         return {"last_epoch": self.last_epoch, "value": getattr(self.optimizer, self.attribute)}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Also sets the optimizer. Opacus's state lacks the value, which is then worked out."""
+        """Loads the state and sets the optimizer. For Opacus's state it works the value out."""
         epoch = count("last_epoch", state_dict.get("last_epoch"), least=0)  # type: ignore[arg-type]
         self._set(state_dict.get("value", self._base * self._factor(epoch)))
         self.last_epoch = epoch

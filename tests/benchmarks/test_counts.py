@@ -8,9 +8,11 @@ import torch
 from torch import nn
 
 from fastdp import ops
-from fastdp.clipping.logits import Head
-from fastdp.diagnostics.calls import using
+from fastdp._cli.calls import using
+from fastdp._engine.sites.cross_entropy import Head
 from fastdp.kernels.triton import configs
+
+pytestmark = pytest.mark.slow
 
 pytest.importorskip("triton")
 

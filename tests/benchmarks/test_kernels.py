@@ -5,11 +5,12 @@ from pathlib import Path
 import pytest
 import torch
 
-from fastdp.diagnostics import calls
+from fastdp._cli import calls
+from fastdp._containers import tensors_in
 from fastdp.kernels import reference
 from fastdp.kernels.kernel import Kernel
-from fastdp.ops import backends, synthetic
-from fastdp.ops.signatures import tensors_in
+from fastdp.ops import backends
+from fastdp.ops._tuning import synthetic
 
 CPU = torch.device("cpu")
 

@@ -10,7 +10,7 @@ import torch
 import fastdp
 from tests.truth import flat_grad
 
-pytestmark = pytest.mark.filterwarnings("ignore:Full backward hook")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:Full backward hook")]
 
 
 @pytest.fixture

@@ -8,6 +8,8 @@ import pytest
 
 from tests.benchmarks.footprint import Footprint, footprint
 
+pytestmark = pytest.mark.slow
+
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 # Of an H100's 79.6 GiB. The rest is for the CUDA context, workspaces and the tuner's trials.
 ROOM = 72 * 2**30

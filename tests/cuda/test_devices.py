@@ -180,7 +180,7 @@ def test_fsdp_reduces_on_the_stream_that_made_the_sums(device, process_group):
     torch.cuda.current_stream().wait_stream(side)
     with watch() as seen:
         clipper.backward(losses)
-    reducing = [launch for launch in seen.launches if "clipping/shards.py" in launch.place]
+    reducing = [launch for launch in seen.launches if "_distributed/sharded_sum.py" in launch.place]
     assert {launch.stream.stream_id for launch in reducing} == {0}
 
 

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import fastdp
-from fastdp.diagnostics import calls
+from fastdp._cli import calls
 from fastdp.kernels.reference.precision import in_full_precision
 from tests.truth import Lambda, wavy_losses
 

@@ -11,6 +11,8 @@ import torch
 
 from tests.cuda import simulation
 
+pytestmark = pytest.mark.slow
+
 HERE = Path(__file__).parent
 # The others need only torch and Triton, and so also run with the oldest supported versions.
 STOCK_MODELS = [HERE / "test_models.py", HERE / "test_trainers.py"]

@@ -121,7 +121,7 @@ def test_the_adaptive_bound_waits_once(device):
     model, x = mlp(4, 8, 2).to(device), torch.randn(3, 4, device=device)
     keep = torch.tensor([True, False, True])
     waits = waits_of(stepper(model, lambda m: wavy_losses(m, x), keep, clipping="adaptive"))
-    assert waits == {"fastdp/privacy/optimizer.py:_add_noise: _local_scalar_dense": 1}
+    assert waits == {"fastdp/privacy/private_step.py:_release_and_adapt: _local_scalar_dense": 1}
 
 
 @pytest.mark.parametrize("samples", [2, 5])

@@ -22,8 +22,8 @@ _READS = {"_local_scalar_dense", "equal", "allclose", "nonzero", "masked_select"
 _READS |= {"_unique2", "unique_dim", "unique_consecutive"}
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 # Where autograd's own nodes run, and where a site takes its gradient.
-_IN_AUTOGRAD = ("autograd", "fastdp/clipping/objective.py", "fastdp/clipping/pieces.py:vjp")
-_IN_AUTOGRAD += ("fastdp/clipping/rules.py:backward",)
+_IN_AUTOGRAD = ("autograd", "fastdp/_engine/objective.py", "fastdp/_engine/vjp.py:vjp")
+_IN_AUTOGRAD += ("fastdp/_engine/sites/rules.py:backward",)
 
 
 class Launch(NamedTuple):
@@ -73,7 +73,7 @@ def _place():
     frame = sys._getframe(1)
     while frame:
         file, function = frame.f_code.co_filename, frame.f_code.co_name
-        passing = function == "__torch_function__" or file.endswith("nn/interception.py")
+        passing = function == "__torch_function__" or file.endswith("interception/mode.py")
         own = file.startswith(_HERE) and not Path(file).name.startswith("test_")
         if not (passing or own or file.startswith(_TORCH)):
             name = "fastdp" + file[len(_PACKAGE) :] if file.startswith(_PACKAGE) else file

@@ -31,7 +31,7 @@ def _serve(rank, size, store, pipe):
     torch.set_num_threads(1)
     timeout = datetime.timedelta(seconds=_PATIENCE / 2)
     dist.init_process_group("gloo", f"file://{store}", timeout, size, rank)
-    # Leaves the imported modules out of every collection, and of every search for wrappers.
+    # Leaves the imported modules out of every collection.
     gc.freeze()
     while True:
         module, name, arguments = pipe.recv()

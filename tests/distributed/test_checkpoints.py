@@ -13,6 +13,8 @@ from tests.distributed.pair import Processes, from_all, on_two_ranks
 from tests.distributed.runs import flat, sharded
 from tests.training import backward, make_private, small_model, train
 
+pytestmark = pytest.mark.slow
+
 WRAPPERS = {"DDP": DistributedDataParallel, "FSDP2": sharded, "none": lambda model: model}
 
 

@@ -1,6 +1,7 @@
 """Two replicas equal one process."""
 
 import copy
+import gc
 import math
 from unittest import mock
 
@@ -13,7 +14,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 import fastdp
 from fastdp import FastDPError
-from fastdp.clipping import ranks
+from fastdp._distributed import collectives
 from fastdp.integrations.opacus.distributed import (
     DifferentiallyPrivateDistributedDataParallel as DPDDP,
 )
@@ -55,7 +56,7 @@ def test_uneven_batches_equal_one_process(order, options, scalar):
     else:
         model = DDP(inner, **options)
         optimizer = private(inner if "unseen" in order else model, bound)
-    with mock.patch.object(ranks, "_BUCKET_BYTES", 2000):
+    with mock.patch.object(collectives, "_BUCKET_BYTES", 2000):
         assert_trains_like_loop(model, optimizer, reference, tokens, bound, scalar=scalar)
 
 
@@ -66,12 +67,59 @@ def test_per_layer_clipping_names_the_inner_model():
     assert_trains_like_loop(model, private(model, clipper=clipper), reference, rows, bounds)
 
 
+@pytest.mark.slow
 @on_two_ranks
 def test_a_compiled_wrapper():
     reference, inner = small_model(), small_model()
     optimizer = private(inner, 2.0)
     model = torch.compile(DDP(inner), backend="aot_eager", dynamic=True)
     assert_trains_like_loop(model, optimizer, reference, rows, 2.0, steps=[([3], [5, 2])] * 2)
+
+
+@pytest.mark.parametrize("wrapper", ["compiled", "DPDDP", "after a bare call", "frozen at first"])
+@on_two_ranks
+def test_an_older_wrapper_is_found_from_the_model_inside(wrapper):
+    reference, inner = small_model(), small_model()
+    inner.register_buffer("broadcast_by_ddp", torch.ones(3))
+    model = DPDDP(inner) if wrapper == "DPDDP" else DDP(inner)
+    if wrapper == "compiled":
+        model = torch.compile(model, backend="aot_eager", dynamic=True)
+    inner.requires_grad_(wrapper != "frozen at first")
+    optimizer = private(inner, 2.0)
+    inner.requires_grad_(True)
+    if wrapper == "after a bare call":
+        inner(rows(2))
+    assert_trains_like_loop(model, optimizer, reference, rows, 2.0, steps=[([3], [5, 2])] * 2)
+    optimizer.clipper.remove()
+
+
+@on_two_ranks
+def test_an_older_wrapper_of_a_subgroup_keeps_its_group():
+    inner, reference, x = small_model(), small_model(), rows(4) + dist.get_rank()
+    model = DDP(inner, process_group=own_group())
+    optimizer = private(inner)
+    optimizer.clipper.backward(wavy_losses(model, x))
+    optimizer.step()
+    reference_step(reference, [x], 1.0, 0.5 / 8)
+    torch.testing.assert_close(flat(inner.parameters()), flat(reference.parameters()))
+
+
+@pytest.mark.parametrize("end", ["found", "removed", "dropped"])
+@on_two_ranks
+def test_the_wait_for_an_older_wrapper_ends(end):
+    hooks = nn.modules.module._global_forward_pre_hooks
+    gc.collect()
+    before, model = len(hooks), DDP(small_model())
+    clipper = fastdp.Clipper(model.module, 1.0)
+    assert len(hooks) == before + 1
+    if end == "found":
+        model(rows(2))
+    elif end == "removed":
+        clipper.remove()
+    else:
+        del model, clipper
+        gc.collect()
+    assert len(hooks) == before
 
 
 @on_two_ranks
@@ -178,6 +226,18 @@ def test_an_unwrapped_model_needs_a_group():
     assert_trains_like_loop(model, optimizer, small_model(), rows, 2.0)
     with pytest.raises(TypeError, match="process_group"):
         private(model, process_group=2)
+
+
+@on_two_ranks
+def test_a_graph_that_is_alive_is_not_taken_for_a_wrapper():
+    model = small_model()
+    alive = model(rows(2))
+    optimizer = private(model)
+    optimizer.clipper.backward(wavy_losses(model, rows(2)))
+    with pytest.raises(FastDPError, match="process_group"):
+        optimizer.step()
+    assert alive.grad_fn
+    optimizer.clipper.remove()
 
 
 @on_two_ranks

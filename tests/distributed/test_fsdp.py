@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fastdp
 from fastdp import FastDPError
-from fastdp.clipping.probe import ProbePass
+from fastdp._engine.rows.probe import ProbePass
 from tests.distributed.pair import from_all, on_two_ranks
 from tests.distributed.runs import (
     UNEVEN,
@@ -133,7 +133,7 @@ def test_a_weight_is_zero_only_if_all_its_shards_are():
     model[0].weight.data[1] = model[1].weight.data[:] = 0
     clipper = two_pass(sharded(model)).clipper
     clipper.backward(wavy_losses(model, rows(2)))
-    assert [slot.is_zero() for slot in clipper._slots] == [False, True]
+    assert [slot.is_zero() for slot in clipper.__fastdp_core__.slots] == [False, True]
 
 
 @on_two_ranks
@@ -220,17 +220,19 @@ def test_each_shard_has_its_own_noise_of_the_full_variance(seed):
 def test_no_full_size_sum_outlasts_its_block(options):
     model = sharded(deep())
     clipper, held = fastdp.Clipper(model, 1.0, **options), []
-    sums = clipper._sums
+    sums = clipper.__fastdp_core__.sum
 
-    def watch(records, factors):
-        held.append({slot.name[0] for slot in (*sums.pending, *records)})
-        assert all(slot.parameter.grad is None for slot in clipper._slots)
+    def watch(sample_grads, factors):
+        held.append({slot.name[0] for slot in (*sums.pending, *sample_grads)})
+        assert all(slot.parameter.grad is None for slot in clipper.__fastdp_core__.slots)
 
-    sums.tap = watch
+    sums.hooks.adding.register(watch)
     clipper.backward(wavy_losses(model, rows(4)))
     assert {frozenset(blocks) for blocks in held} == set(map(frozenset, "012"))
     assert not sums.pending
-    assert not any(slot.parameter.untyped_storage().nbytes() for slot in clipper._slots)
+    assert not any(
+        slot.parameter.untyped_storage().nbytes() for slot in clipper.__fastdp_core__.slots
+    )
 
 
 @pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16])

@@ -10,8 +10,9 @@ from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 import fastdp
 from fastdp import FastDPError
+from fastdp._distributed import pipeline
 from fastdp.losses import fused_cross_entropy
-from tests.distributed.pair import on_two_ranks
+from tests.distributed.pair import on_two_ranks, own_group
 from tests.distributed.runs import cpu_mesh, private, rows, sharded
 from tests.training import small_model
 from tests.truth import wavy_losses
@@ -83,6 +84,19 @@ def test_pipeline_parallelism():
         stage.submod(rows(2))
     with pytest.raises(FastDPError, match="PipelineStage"):
         fastdp.Clipper(model, 1.0)
+
+
+@on_two_ranks
+def test_a_pipeline_stage_that_is_older_than_every_clipper():
+    from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
+
+    model = small_model()
+    stage = PipelineStage(model, 0, 1, torch.device("cpu"), group=own_group())
+    pipeline._stages.clear()  # An earlier test's clipper may have seen it being made.
+    fastdp.Clipper(model, 1.0)
+    with pytest.raises(RuntimeError) as raised:
+        ScheduleGPipe(stage, 1).step(rows(2))
+    assert "The model is in a PipelineStage" in f"{raised.value} {raised.value.__cause__}"
 
 
 @on_two_ranks

@@ -27,12 +27,9 @@ TEXT = "\n".join(RECORDS)
         TEXT.replace("\n", "\r").encode(),
         f"\n{TEXT}\n".replace("\n", " \n\n\t\r\n").encode(),
         TEXT.replace("\n", "\n\ufeff").encode() + b"\n\x1a",
-        TEXT.encode("utf-16"),
-        codecs.BOM_UTF16_BE + TEXT.encode("utf-16-be"),
-        TEXT.encode("utf-32"),
         unicodedata.normalize("NFD", TEXT).encode(),
     ],
-    ids=["plain", "bom", "crlf", "cr", "blank", "joined", "utf-16", "utf-16-be", "utf-32", "nfd"],
+    ids=["plain", "bom", "crlf", "cr", "blank", "joined", "nfd"],
 )
 def test_the_same_records_however_the_file_was_saved(content, tmp_path):
     (tmp_path / "text").write_bytes(content)
@@ -43,7 +40,9 @@ def test_the_same_records_however_the_file_was_saved(content, tmp_path):
     ("content", "message"),
     [
         ("one\r\ncafé".encode("cp1252"), "Line 2 of .* --encoding"),
-        ("one".encode("utf-16-le"), "NUL"),
+        (codecs.BOM_UTF8 + b"a\nb\n\xe9", "Line 3 of .* --encoding"),
+        (TEXT.encode("utf-16"), "Line 1 of .* --encoding"),
+        ("one".encode("utf-16-le"), "NUL .* --encoding"),
         (b"\n\n", "0 records are too few"),
         (None, "No such file"),
     ],
@@ -55,11 +54,23 @@ def test_bad_files_are_named(content, message, tmp_path):
         finetune_lora.main([str(tmp_path / "text")])
 
 
-def test_another_encoding_can_be_named(tmp_path):
-    (tmp_path / "text").write_bytes("café".encode("cp1252"))
-    assert finetune_lora.read_records(tmp_path / "text", "cp1252") == ["café"]
+@pytest.mark.parametrize(
+    ("content", "encoding", "records"),
+    [
+        ("café".encode("cp1252"), "cp1252", ["café"]),
+        (TEXT.encode("utf-16"), "utf-16", RECORDS),
+        (codecs.BOM_UTF16_BE + TEXT.encode("utf-16-be"), "utf-16", RECORDS),
+        (TEXT.encode("utf-32"), "utf-32", RECORDS),
+    ],
+    ids=["cp1252", "utf-16", "utf-16-be", "utf-32"],
+)
+def test_another_encoding_can_be_named(content, encoding, records, tmp_path, capsys):
+    (tmp_path / "text").write_bytes(content)
+    finetune_lora.main([str(tmp_path / "text"), "--encoding", encoding, "--show-records"])
+    assert capsys.readouterr().out.splitlines() == list(map(ascii, records))
 
 
+@pytest.mark.slow
 def test_the_held_out_loss_falls(tmp_path, capsys):
     """A small model with distilgpt2's architecture, on lines that follow one pattern."""
     lines = [f"order {i} was sent" for i in range(400)]

@@ -13,7 +13,7 @@ from accelerate import DistributedType
 from torch.nn.utils.rnn import pad_sequence
 
 import fastdp
-from fastdp.integrations.huggingface import DPSeq2SeqTrainer, DPTrainer
+from fastdp.integrations.huggingface import DPSeq2SeqTrainer, DPTrainer, refusals
 from fastdp.losses import causal_lm_loss
 from tests.integrations.trainers import (
     DRAWS,
@@ -27,6 +27,8 @@ from tests.integrations.trainers import (
     token_lists,
     weights,
 )
+
+pytestmark = pytest.mark.slow
 
 TOKENS = {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 SHAPE = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1}
@@ -523,3 +525,22 @@ for name in ("huggingface", "lightning"):
 """
     output = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert "'.[hf]'" in output.stdout and "'.[lightning]'" in output.stdout, output.stderr
+
+
+@pytest.mark.parametrize("change", ["renamed", "no longer called", "other parameters"])
+@pytest.mark.parametrize("name", ["_prepare_for_training", "_clip_grad_norm"])
+def test_a_trainer_whose_private_methods_have_changed_is_refused(
+    name, change, tmp_path, monkeypatch
+):
+    if change == "renamed":
+        monkeypatch.delattr(hf.Trainer, name)
+    elif change == "other parameters":
+        monkeypatch.setattr(hf.Trainer, name, lambda self, other: None)
+    else:
+        caller = "_run_epoch" if name == "_clip_grad_norm" else "_inner_training_loop"
+        monkeypatch.setattr(hf.Trainer, caller, lambda self: None)
+    monkeypatch.setattr(
+        refusals, "check_private_methods", refusals.check_private_methods.__wrapped__
+    )
+    with pytest.raises(fastdp.FastDPError, match=r"relies on Trainer\._(prepare_for|clip_grad)"):
+        make(tmp_path, noise_multiplier=1.0)

@@ -14,6 +14,8 @@ from tests.integrations import test_lightning as lightning
 from tests.integrations import two_ranks
 from tests.integrations.trainers import LEARNING_RATE, Reference, assert_noise, epsilon_of
 
+pytestmark = pytest.mark.slow
+
 
 def launch(folder, bounds):
     with socket.create_server(("127.0.0.1", 0)) as free:

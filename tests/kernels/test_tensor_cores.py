@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fastdp
-from fastdp.diagnostics import check
+from fastdp._cli import check
 from fastdp.kernels import alignment, reference, tensor_cores
 from fastdp.losses import causal_lm_loss, fused_cross_entropy
 from tests import truncation
@@ -51,6 +51,7 @@ def ops(monkeypatch):
     return mode.seen
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernel", reference.KERNELS)
 def test_every_kernel_matches_float64(kernel, device):
     outcomes = check.outcomes(kernel, torch.device(device), ["torch"], ["bf16", "fp16"])

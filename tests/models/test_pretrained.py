@@ -1,6 +1,7 @@
 import copy
 import pickle
 
+import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -11,6 +12,7 @@ NAME = "distilbert/distilgpt2"
 TEXTS = ["The patient was sent home on Monday.", "Rain is expected.", "She paid the bill in cash."]
 
 
+@pytest.mark.download
 def test_distilgpt2_trains_and_survives_saving_and_copying(tmp_path):
     tokenizer = AutoTokenizer.from_pretrained(NAME, pad_token="<|endoftext|>")
     batch = tokenizer(TEXTS, padding=True, return_tensors="pt")

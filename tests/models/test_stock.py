@@ -8,6 +8,8 @@ import fastdp
 from tests.models.zoo import ZOO, causal, gpt2, moved, slow_share, text
 from tests.truth import assert_sums, loop
 
+pytestmark = pytest.mark.slow
+
 
 def assert_step(model, clipper, case, inputs, truth):
     model.zero_grad()

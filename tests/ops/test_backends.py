@@ -4,7 +4,7 @@ import torch
 from fastdp import FastDPError, ops
 from fastdp.kernels.kernel import Kernel
 from fastdp.ops import backends
-from fastdp.ops.tuner import Tuner
+from fastdp.ops._tuning.tuner import Tuner
 
 
 @pytest.fixture(autouse=True)

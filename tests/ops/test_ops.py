@@ -209,6 +209,7 @@ def requiring_grad(args):
     return [leaves[i].clone().requires_grad_() for i in floats], rebuild
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ops.__all__)
 def test_opcheck(name, device):
     args = arguments(device, torch.float32)[name]

@@ -143,6 +143,7 @@ def test_bad_arguments_are_named():
         Accountant().get_epsilon(1)
 
 
+@pytest.mark.slow
 def test_importing_fastdp_does_not_import_the_accounting_library():
     check = "import sys, fastdp; sys.exit('dp_accounting' in sys.modules)"
     subprocess.run([sys.executable, "-c", check], check=True)

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from fastdp.errors import FastDPError
 from fastdp.kernels.numerics import wide
-from fastdp.nn.losses import causal_lm_loss, token_cross_entropy
+from fastdp.losses import causal_lm_loss, token_cross_entropy
 
 _SPAN = ("start_positions", "end_positions")
 _TARGETS = ("labels", "shift_labels", *_SPAN)
@@ -38,7 +38,7 @@ def _is_encoder_decoder(model: nn.Module) -> bool:
 
 
 def model_inputs(model: nn.Module, inputs: Mapping[str, Any]) -> dict[str, Any]:
-    """Without the targets, unless the model builds its decoder's inputs from them."""
+    """Drops the targets from a batch, unless the model builds its decoder's inputs from them."""
     builds = _is_encoder_decoder(model) and inputs.get("decoder_input_ids") is None
     unused = set(_TARGETS) - ({"labels"} if builds else set())
     return {name: value for name, value in inputs.items() if name not in unused}
@@ -52,7 +52,7 @@ def _output(model: nn.Module, outputs: Any, name: str) -> Tensor:
 
 
 def _virtual_tokens(model: nn.Module, logits: Tensor, labels: Tensor) -> int:
-    """A learned prompt comes first, and has no labels."""
+    """The length of a learned prompt, which comes first and has no labels."""
     config = getattr(model, "active_peft_config", None)
     prompted = getattr(config, "is_prompt_learning", False)
     return max(logits.shape[1] - labels.shape[1], 0) if prompted else 0
@@ -109,7 +109,7 @@ def _span_losses(model: nn.Module, outputs: Any, inputs: Mapping[str, Any]) -> T
 def task_losses(
     model: nn.Module, outputs: Any, inputs: Mapping[str, Any], label_smoothing: float = 0.0
 ) -> Tensor:
-    """`[B]`, for language models, tagging, classification, regression and answer spans."""
+    """Each record's loss `[B]`, for language models, tagging, classes, regression and spans."""
     if all(name in inputs for name in _SPAN):
         return _span_losses(model, outputs, inputs)
     if inputs.get("labels") is None and inputs.get("shift_labels") is None:

@@ -14,16 +14,17 @@ from transformers import Seq2SeqTrainer, Trainer
 from transformers.trainer_utils import seed_worker
 from transformers.utils import is_datasets_available
 
-from fastdp.clipping.bounds import Bounds
+from fastdp._distributed.ddp import unwrapped
+from fastdp._engine.clip_functions import Bounds
 from fastdp.errors import FastDPError
-from fastdp.integrations.huggingface import setups
+from fastdp.integrations.huggingface import refusals
 from fastdp.integrations.huggingface.task_losses import (
     check_against_model,
     model_inputs,
     task_losses,
 )
-from fastdp.integrations.parts import Part, PartLoader
 from fastdp.integrations.private_run import PrivateRun
+from fastdp.integrations.trainer_loader import Part, PartLoader
 from fastdp.privacy.accountant import Accountant
 from fastdp.privacy.adaptive import AdaptiveBound
 from fastdp.privacy.optimizer import wrapper_chain
@@ -51,6 +52,27 @@ class DPTrainer(Trainer):
         accountant: "pld" or "rdp".
         adaptive: How the bound moves under `clipping="adaptive"`.
         clipper_options: For `fastdp.Clipper`, such as `clipping`, `schedule` and `loss_scale`.
+
+    Raises:
+        FastDPError: For a setting under which the guarantee would not hold, which it names.
+        ValueError: Unless exactly one of `target_epsilon` and `noise_multiplier` is given.
+
+    Example:
+        >>> from transformers import GPT2Config, GPT2LMHeadModel, TrainingArguments
+        >>> from fastdp.integrations.huggingface import DPTrainer
+        >>> config = GPT2Config(vocab_size=16, n_embd=8, n_layer=1, n_head=1)
+        >>> texts = [{"input_ids": ids, "labels": ids} for ids in torch.randint(16, (32, 6))]
+        >>> trainer = DPTrainer(
+        ...     GPT2LMHeadModel(config),
+        ...     TrainingArguments("output", max_steps=2, save_strategy="no"),
+        ...     train_dataset=texts,
+        ...     target_epsilon=8.0,
+        ...     target_delta=1e-5,
+        ... )
+        >>> result = trainer.train()  # It prints its logs.
+        {...}
+        >>> 7.9 < trainer.epsilon <= 8.0
+        True
     """
 
     def __init__(
@@ -77,7 +99,7 @@ class DPTrainer(Trainer):
             adaptive=adaptive,
             clipper_options=clipper_options,
         )
-        setups.check_trainer(self)
+        refusals.check_trainer(self)
 
     @property
     def epsilon(self) -> float:
@@ -94,7 +116,7 @@ class DPTrainer(Trainer):
         return self._run.accountant
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
-        setups.check_trainer(self)
+        refusals.check_trainer(self)
         # It would have scaled gradients clipped, and skip steps because of the data.
         self.accelerator.scaler = None
         try:
@@ -136,7 +158,7 @@ class DPTrainer(Trainer):
         )
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        """Draws are independent, so there is nothing to skip."""
+        """Skips no batch: draws are independent of each other."""
         return dataloader
 
     def get_batch_samples(
@@ -161,7 +183,7 @@ class DPTrainer(Trainer):
         model.train()
         self._optimizer_holder().train()
         for part, batch in inputs:
-            setups.check_padding(batch)
+            refusals.check_padding(batch)
             with self.compute_loss_context_manager():
                 # Not through DDP, whose forward would wait for ranks that have fewer batches.
                 losses = self.compute_loss(self.model, self._prepare_inputs(batch))
@@ -188,16 +210,16 @@ class DPTrainer(Trainer):
         num_items_in_batch: Tensor | int | None = None,
     ) -> Any:
         """One loss per record, `[B]`, which depends on that record alone."""
-        unwrapped = self.accelerator.unwrap_model(model)
-        outputs = model(**model_inputs(unwrapped, inputs))
+        inner = self.accelerator.unwrap_model(model)
+        outputs = model(**model_inputs(inner, inputs))
         if self.compute_loss_func is None:
-            losses = task_losses(unwrapped, outputs, inputs, self.args.label_smoothing_factor)
+            losses = task_losses(inner, outputs, inputs, self.args.label_smoothing_factor)
         else:
             losses = self.compute_loss_func(outputs, inputs.get("labels"), num_items_in_batch=None)
         return (losses, outputs) if return_outputs else losses
 
     def floating_point_ops(self, inputs: Any) -> int:
-        """The count would give the sizes of the batches away."""
+        """Returns zero, since the count would give the sizes of the batches away."""
         return 0
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
@@ -207,7 +229,7 @@ class DPTrainer(Trainer):
         super().log(logs, start_time)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        """Also writes the spent budget. It comes first, so that no weights are saved without it."""
+        """Writes the spent budget and then the model, so that no weights are saved without it."""
         if self.args.should_save:
             folder = Path(output_dir or self.args.output_dir or ".")
             folder.mkdir(parents=True, exist_ok=True)
@@ -253,8 +275,9 @@ class DPTrainer(Trainer):
             defaults["schedule"] = "two_pass"  # One pass would hold every layer's activations.
         holder = self._optimizer_holder()
         inner = holder.optimizer
+        model = self.model_wrapped if unwrapped(self.model_wrapped) is self.model else self.model
         holder.optimizer = self._run.start(
-            self.model, inner, self._loader, self.state.global_step, max_steps, **defaults
+            model, inner, self._loader, self.state.global_step, max_steps, **defaults
         )
         for mode in ("train", "eval"):  # Schedule-free optimizers have them.
             if hasattr(inner, mode):
@@ -274,10 +297,10 @@ class DPTrainer(Trainer):
             super()._run_epoch(*args, **kwargs)
 
     def _clip_grad_norm(self, model: nn.Module) -> None:
-        """Each record is clipped already, and their sum must stay as it is."""
+        """Does nothing: each record is clipped already, and their sum must stay as it is."""
 
     def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> None:
-        """The sum has no noise yet, so its norm is kept out of the logs."""
+        """Returns None: the sum has no noise yet, so its norm is kept out of the logs."""
 
 
 class DPSeq2SeqTrainer(DPTrainer, Seq2SeqTrainer):

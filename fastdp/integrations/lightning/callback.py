@@ -5,15 +5,16 @@ import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from lightning.fabric.utilities.data import _auto_add_worker_init_fn
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
-from fastdp.clipping.bounds import Bounds
+from fastdp._distributed.ddp import unwrapped
+from fastdp._engine.clip_functions import Bounds
 from fastdp.errors import FastDPError
-from fastdp.integrations.lightning.setups import check_fit, check_loader, refusal
-from fastdp.integrations.parts import PartLoader
+from fastdp.integrations.lightning import _compat
+from fastdp.integrations.lightning.refusals import check_fit, check_loader, refusal
 from fastdp.integrations.private_run import PrivateRun
+from fastdp.integrations.trainer_loader import PartLoader
 from fastdp.privacy.accountant import Accountant
 from fastdp.privacy.adaptive import AdaptiveBound
 from fastdp.privacy.loader import checked_batches, settings_of
@@ -64,6 +65,27 @@ class DPCallback(Callback):
         accountant: "pld" or "rdp".
         adaptive: How the bound moves under `clipping="adaptive"`.
         clipper_options: For `fastdp.Clipper`, such as `clipping`, `schedule` and `loss_scale`.
+
+    Raises:
+        FastDPError: From `fit`, for a set-up under which the guarantee would not hold.
+        ValueError: Unless exactly one of `target_epsilon` and `noise_multiplier` is given.
+
+    Example:
+        >>> import lightning
+        >>> from fastdp.integrations.lightning import DPCallback
+        >>> class Model(lightning.LightningModule):
+        ...     def __init__(self):
+        ...         super().__init__()
+        ...         self.layer = nn.Linear(4, 1)
+        ...     def training_step(self, x):
+        ...         return self.layer(x).square().sum(1)  # One loss for each record.
+        ...     def configure_optimizers(self):
+        ...         return torch.optim.SGD(self.parameters())
+        >>> privacy = DPCallback(target_epsilon=8.0, target_delta=1e-5)
+        >>> trainer = lightning.Trainer(max_epochs=1, callbacks=[privacy], barebones=True)
+        >>> trainer.fit(Model(), torch.utils.data.DataLoader(torch.randn(32, 4), batch_size=8))
+        >>> 7.9 < privacy.epsilon <= 8.0
+        True
     """
 
     def __init__(
@@ -110,7 +132,7 @@ class DPCallback(Callback):
 
     @property
     def state_key(self) -> str:
-        """The same in a subclass, so that it finds the spent budget."""
+        """The key in a checkpoint. It is the same for a subclass, which so finds the budget."""
         return "fastdp"
 
     def state_dict(self) -> dict[str, Any]:
@@ -138,7 +160,7 @@ class DPCallback(Callback):
             return
         check_fit(trainer, pl_module)
         # All three are in place before anything can train, and refuse to until it is private.
-        source = trainer.fit_loop._data_source
+        source = _compat.train_data_source(trainer)
         for owner, name, replacement in (
             (source, "dataloader", functools.partial(self._poisson, trainer, source.dataloader)),
             (trainer.strategy, "training_step", functools.partial(self._training_step, trainer)),
@@ -148,7 +170,7 @@ class DPCallback(Callback):
         self._changes.callback(self._run.stop)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """By now the loader exists, and any checkpoint has been restored."""
+        """Makes the optimizer private, now that the loader exists and checkpoints are loaded."""
         check_fit(trainer, pl_module)
         loader = self._loader_in_use(trainer)
         if trainer.num_training_batches % loader.accumulation:
@@ -156,19 +178,20 @@ class DPCallback(Callback):
                 f"epochs cut to {trainer.num_training_batches} batches, which ends them within a "
                 f"step. Make limit_train_batches a multiple of {loader.accumulation}"
             )
-        # Lightning stands a mock in for an optimizer that is missing.
-        optimizers = [one for one in trainer.optimizers if type(one).__name__ != "_MockOptimizer"]
+        optimizers = [one for one in trainer.optimizers if not _compat.is_placeholder(one)]
         if len(optimizers) != 1:
             raise refusal(f"{len(optimizers)} optimizers. Return one from configure_optimizers")
         planned = trainer.estimated_stepping_batches
+        wrapper = trainer.strategy.model
+        model = wrapper if unwrapped(wrapper) is pl_module else pl_module
         trainer.optimizers = [
-            self._run.start(pl_module, optimizers[0], loader, trainer.global_step, planned)
+            self._run.start(model, optimizers[0], loader, trainer.global_step, planned)
         ]
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         # Computing ε takes longer than many steps do.
         stepped = self._loader_in_use(trainer).part.ends_draw
-        if stepped and trainer.loggers and trainer._logger_connector.should_update_logs:
+        if stepped and trainer.loggers and _compat.should_log(trainer):
             self._log_epsilon(trainer, pl_module)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -190,7 +213,7 @@ class DPCallback(Callback):
     def _poisson(self, trainer: Trainer, ordinary_loader: Any) -> PartLoader:
         loader, accumulation = ordinary_loader(), trainer.accumulate_grad_batches
         check_loader(loader)
-        _auto_add_worker_init_fn(loader, trainer.global_rank)
+        _compat.seed_workers(loader, trainer.global_rank)
         progress = trainer.fit_loop.epoch_loop.batch_progress
 
         def parts(draw: int, rows: int) -> int:

@@ -2,45 +2,35 @@
 
 import contextlib
 import warnings
-from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from fastdp._distributed.ddp import is_wrapper
+from fastdp._distributed.gathering import shard_optimizer_state, shard_weights
+from fastdp._torch_compat.modules import own_children, state_within
 from fastdp.integrations.opacus.grad_sample import GradSampleModule
-from fastdp.nn.replicas import is_wrapper
 from fastdp.privacy.accountant import Accountant, read_runs
-from fastdp.privacy.gathering import sharded_for, sharded_like
 
 MODULE_KEY, ACCOUNTANT_KEY = "module_state_dict", "privacy_accountant_state_dict"
 _WRAPPERS = ("_module", "module")
 
 
 def _fitted(state: Mapping[str, Any], module: nn.Module) -> tuple[nn.Module, Mapping[str, Any]]:
-    """A checkpoint of a wrapped model fits the bare one, and the reverse."""
+    """Strips wrappers from the model and its saved keys, so that either form fits the other."""
     while isinstance(module, GradSampleModule) or is_wrapper(module):
         module = next(module.children())
     for name in _WRAPPERS * 2:
-        if name not in module._modules and all(key.startswith(f"{name}.") for key in state):
-            state = _within(state, name)
+        if name not in own_children(module) and all(key.startswith(f"{name}.") for key in state):
+            state = state_within(state, name)
     # The model has a part of that name itself, and the checkpoint may have it twice.
-    for name in module._modules.keys() & _WRAPPERS:
+    for name in own_children(module).keys() & _WRAPPERS:
         if all(key.startswith(f"{name}.") for key in state):
-            inner = _within(state, name)
+            inner = state_within(state, name)
             state = inner if inner.keys() == module.state_dict().keys() else state
     return module, state
-
-
-def _within(state: Mapping[str, Any], name: str) -> Mapping[str, Any]:
-    bare: Any = OrderedDict((key.removeprefix(f"{name}."), value) for key, value in state.items())
-    bare._metadata = {
-        key.removeprefix(name).removeprefix("."): value
-        for key, value in getattr(state, "_metadata", {}).items()
-        if key
-    }
-    return bare
 
 
 def restore(
@@ -50,7 +40,10 @@ def restore(
     accountant: Accountant,
     others: dict[str, Any],
 ) -> None:
-    """`others` maps keys of the checkpoint, which are removed from it, to objects or None."""
+    """Loads a checkpoint into the model, the accountant and `others`, or else changes nothing.
+
+    `others` maps keys of the checkpoint, which are removed from it, to objects or None.
+    """
     for key in (MODULE_KEY, ACCOUNTANT_KEY):
         if not isinstance(checkpoint.get(key), Mapping):
             raise ValueError(f"The file has no {key!r}: it was not written by save_checkpoint")
@@ -64,7 +57,7 @@ def restore(
         with contextlib.ExitStack() as undo:
             module, weights = _fitted(checkpoint[MODULE_KEY], module)
             before = module.state_dict()
-            weights = sharded_like(weights, before)
+            weights = shard_weights(weights, before)
             for name, value in before.items():
                 before[name] = value.to("cpu", copy=True) if isinstance(value, Tensor) else value
             undo.callback(module.load_state_dict, before)
@@ -74,7 +67,7 @@ def restore(
                     undo.callback(target.load_state_dict, target.state_dict())
                     state = states[key]
                     if isinstance(target, Optimizer):
-                        state = sharded_for(state, target)
+                        state = shard_optimizer_state(state, target)
                     target.load_state_dict(state)
             accountant.load_state_dict(checkpoint[ACCOUNTANT_KEY])
             undo.pop_all()

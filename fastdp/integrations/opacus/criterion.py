@@ -27,7 +27,7 @@ class PerSampleLoss:
         self._optimizer = optimizer
 
     def backward(self) -> None:
-        ledger = self._optimizer._ledger
+        ledger = self._optimizer.__fastdp_step__.ledger
         if ledger is not None and not ledger.has_rows:
             # Opacus's ghost mode does so too, and scripts for it may never call zero_grad().
             self._optimizer.zero_grad()
@@ -99,7 +99,7 @@ class PerSampleCriterion:
             self.criterion.reduction = self.loss_reduction
 
     def _valid_terms(self, terms: Tensor, target: Any) -> Tensor | int:
-        """Each sample's own count, never the batch's."""
+        """The number of terms that count in each sample's own mean."""
         ignored = getattr(self.criterion, "ignore_index", None)
         if ignored is None or not isinstance(target, Tensor) or target.is_floating_point():
             return terms.shape[1]

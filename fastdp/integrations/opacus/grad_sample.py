@@ -13,6 +13,7 @@ class GradSampleHooks:
 
     def __init__(self, module: nn.Module, clipper: Clipper) -> None:
         self._module, self._clipper = module, clipper
+        self.__fastdp_core__ = clipper.__fastdp_core__
 
     def cleanup(self) -> None:
         self._clipper.remove()
@@ -32,6 +33,10 @@ class GradSampleModule(nn.Module):
         super().__init__()
         self._module, self._clipper, self.training = m, _clipper, m.training
 
+    @property
+    def __fastdp_core__(self) -> Any:
+        return None if self._clipper is None else self._clipper.__fastdp_core__
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self._module(*args, **kwargs)
 
@@ -44,7 +49,7 @@ class GradSampleModule(nn.Module):
             return getattr(self._module, name)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy or a pickle is an ordinary model."""
+        """Leaves the clipper out, so that a copy or a pickle is an ordinary model."""
         return {**super().__getstate__(), "_clipper": None}
 
     def cleanup(self) -> None:
@@ -54,5 +59,6 @@ class GradSampleModule(nn.Module):
     remove_hooks = cleanup
 
     def to_standard_module(self) -> nn.Module:
+        """Removes the clipper, and returns the model inside."""
         self.cleanup()
         return self._module

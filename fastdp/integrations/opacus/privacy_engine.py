@@ -1,6 +1,8 @@
 """Opacus 1.6's `PrivacyEngine`, on fastdp's clipper, optimizer, sampler and accountant."""
 
+import functools
 import math
+import os
 import warnings
 from typing import Any
 
@@ -9,22 +11,22 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
+from fastdp._distributed.collectives import check_group
+from fastdp._distributed.ddp import is_wrapper
+from fastdp._distributed.gathering import save_gathered
+from fastdp._engine.clip_functions import ADAPTIVE, FLAT, Bounds
+from fastdp._torch_compat.fsdp import sharded_modules
 from fastdp.clipper import Clipper
-from fastdp.clipping.bounds import ADAPTIVE, FLAT, Bounds
-from fastdp.clipping.ranks import check_group
 from fastdp.errors import FastDPError
 from fastdp.integrations.opacus.checkpoints import ACCOUNTANT_KEY, MODULE_KEY, restore
 from fastdp.integrations.opacus.criterion import PerSampleCriterion, check_criterion
 from fastdp.integrations.opacus.grad_sample import GradSampleHooks, GradSampleModule
 from fastdp.nn.convert import check_model
-from fastdp.nn.fsdp import sharded_modules
-from fastdp.nn.replicas import is_wrapper
 from fastdp.nn.validator import ModuleValidator
 from fastdp.ops.checks import positive
 from fastdp.privacy import checkpoint
 from fastdp.privacy.accountant import Accountant
 from fastdp.privacy.adaptive import AdaptiveBound
-from fastdp.privacy.gathering import save_gathered
 from fastdp.privacy.loader import PoissonLoader, disjoint_loader, source_of
 from fastdp.privacy.optimizer import DPOptimizer, check_inner
 from fastdp.privacy.schedules import Schedule
@@ -45,11 +47,30 @@ _ADAPTIVE_OPTIONS = {
 class PrivacyEngine:
     """Makes a model, an optimizer and a loader private, and keeps the ε of one dataset.
 
+    The weights are (ε, δ)-differentially private for adding or removing one record of the dataset.
+    A step that cannot be accounted raises a `FastDPError` and is not taken.
+
     Args:
         accountant: "prv" or "pld", which are the same, or "rdp".
         secure_mode: Refuses seeded noise, and draws each noise value as a sum of four Gaussians.
             Unseeded noise and all sampling use the operating system's entropy either way.
         budget: `(epsilon, delta)`. A step that would exceed it raises `BudgetExhausted`.
+
+    Example:
+        >>> model, engine = nn.Linear(4, 1), fastdp.PrivacyEngine()
+        >>> model, optimizer, loader = engine.make_private(
+        ...     module=model,
+        ...     optimizer=torch.optim.SGD(model.parameters(), lr=0.1),
+        ...     data_loader=torch.utils.data.DataLoader(torch.randn(100, 4), batch_size=25),
+        ...     noise_multiplier=1.0,
+        ...     max_grad_norm=1.0,
+        ... )
+        >>> for x in loader:
+        ...     optimizer.zero_grad()
+        ...     model(x).square().mean().backward()
+        ...     optimizer.step()
+        >>> round(engine.get_epsilon(delta=1e-5), 1)
+        4.2
     """
 
     def __init__(
@@ -108,11 +129,17 @@ class PrivacyEngine:
         `loss_scale` and `routes` go to the `Clipper`. With several ranks, each is given the same
         loader, whose batch size is that of all together; `process_group` names them if they are
         neither the wrapper's nor the default group.
+
+        Raises:
+            FastDPError: If the model, the optimizer or the loader's sampler cannot be made private.
+            TypeError, ValueError: For an option that is unknown or out of range.
         """
         # Everything is checked before the clipper, which changes the model, is made.
         check_model(module)
-        module = module._module if isinstance(module, GradSampleModule) else module
-        optimizer = optimizer._inner if isinstance(optimizer, DPOptimizer) else optimizer
+        module = next(module.children()) if isinstance(module, GradSampleModule) else module
+        optimizer = (
+            optimizer.original_optimizer if isinstance(optimizer, DPOptimizer) else optimizer
+        )
         adaptive = _adaptive_bound(kwargs) if clipping == ADAPTIVE else None
         _check_options(kwargs, grad_sample_mode, batch_first)
         _check_parameters(module, optimizer)
@@ -144,7 +171,7 @@ class PrivacyEngine:
             adaptive=adaptive,
             process_group=process_group,
         )
-        private._noise_draws = 4 if self.secure_mode else 1
+        private.__fastdp_step__.noise_draws = 4 if self.secure_mode else 1
         private.account(loader, self.accountant)
         self._warn(loader)
         wrapped = (
@@ -233,7 +260,8 @@ class PrivacyEngine:
         }
         # It has a key of its own, from which it is loaded only once all else has fitted.
         states.get("optimizer_state_dict", {}).get("fastdp", {}).pop("accountant", None)
-        save_gathered(states, path, torch_save_kwargs or {})
+        write = functools.partial(checkpoint.save, path=path, options=torch_save_kwargs or {})
+        save_gathered(states, write, on_every_rank=not isinstance(path, str | os.PathLike))
 
     def load_checkpoint(
         self,

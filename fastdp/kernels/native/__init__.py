@@ -25,7 +25,7 @@ KERNELS: dict[str, Kernel] = {
 }
 KERNELS["grouped_ghost_norms"] = layer_by_layer.ghost_norms(KERNELS["linear_ghost_norms"])
 KERNELS["grouped_clipped_sums"] = layer_by_layer.clipped_sums(KERNELS["linear_clipped_sum"])
-# Those of csrc/cuda/api.h, and the list op that is made of one. The others take CPU tensors only.
+# The kernels of csrc/cuda/api.h, and `grouped_ghost_norms`, which calls one. The rest are CPU only.
 CUDA_KERNELS = (
     "linear_ghost_norms",
     "grouped_ghost_norms",

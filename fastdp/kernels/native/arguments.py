@@ -1,9 +1,11 @@
-"""Tensors in the form that the compiled module takes."""
+"""Converts tensors to the addresses and numbers that the compiled module takes."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+
+from fastdp._torch_compat.runtime import raw_stream
 
 # The values of `DType` in csrc/common/dtypes.h.
 DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
@@ -14,8 +16,7 @@ def target(tensor: Tensor) -> tuple[int, int, int]:
     if tensor.is_cpu:
         return -1, 0, torch.get_num_threads()
     device = tensor.get_device()
-    # `torch.cuda.current_stream` builds an object, which takes as long as a launch.
-    return device, torch._C._cuda_getCurrentRawStream(device), 0
+    return device, raw_stream(device), 0
 
 
 def data(tensor: Tensor) -> tuple[int, int]:
@@ -27,7 +28,7 @@ def rows(tensor: Tensor) -> tuple[int, int, Sequence[int], Sequence[int]]:
 
 
 def addresses(tensors: list[Tensor]) -> list[int]:
-    """The caller keeps `tensors` alive until the kernel has been run or queued."""
+    """Returns raw addresses. Keep `tensors` alive until the kernel has been run or queued."""
     return [tensor.data_ptr() for tensor in tensors]
 
 

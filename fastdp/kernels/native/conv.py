@@ -1,4 +1,4 @@
-"""Convolutions: per-sample gradients (on a GPU, depthwise only), and ghost on a CPU."""
+"""Convolutions: every kernel on a CPU, and depthwise per-sample gradients on a GPU."""
 
 import math
 from typing import Any
@@ -30,7 +30,10 @@ def accepts_conv(x: Tensor, g: Tensor, geometry: ConvGeometry) -> bool:
 
 
 def _operands(x: Tensor, g: Tensor, flat: Tensor, geometry: ConvGeometry) -> Any:
-    """`flat` is `g` as `[B,P,T]`. It may be a copy, which the caller keeps alive."""
+    """Packs a convolution's arguments for the compiled module.
+
+    `flat` is `g` as `[B,P,T]`. It may be a copy, which the caller must keep alive.
+    """
     return data(x), x.shape, x.stride(), rows(flat), g.shape, geometry
 
 

@@ -17,7 +17,7 @@ def interface_digest() -> str:
 
 
 def source_digest() -> str | None:
-    """None outside a checkout, where there are no sources to fall behind."""
+    """Returns a digest of csrc/, or None in an installed package, which has no sources."""
     if not (_SOURCES / "ninja_build.py").exists():
         return None
     files = sorted(_SOURCES.rglob("*"))

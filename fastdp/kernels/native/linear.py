@@ -8,7 +8,7 @@ from fastdp.kernels.native.arguments import DTYPES, new_floats, rows
 from fastdp.kernels.native.extension import compiled
 from fastdp.kernels.pages import with_huge_pages
 
-# For any dtype and strides. On a GPU the whole Gram has to fit a thread's registers.
+# The largest T for any dtype and strides. On a GPU the whole Gram must fit a thread's registers.
 MAX_CPU_ROWS, MAX_CUDA_ROWS = 16, 8
 # Beyond this, the tiled kernel would add more terms in sequence than the margin allows for.
 MAX_TILED_WIDTH = 180_000

@@ -1,4 +1,4 @@
-"""Where the CPU's own GEMM beats the libraries, which need a scaled copy of an operand first."""
+"""Decides when the C++ GEMM beats PyTorch's, which first needs a scaled copy of an operand."""
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ MAX_GRADIENT_SIZE, PANEL_COLUMNS = 1 << 20, 96
 
 
 def suit(g: Tensor, columns: int, out: Tensor | None) -> bool:
-    """For a clipped sum of the output gradients `g` with activations that many columns wide."""
+    """Whether the C++ GEMM should sum output gradients `g` with activations `columns` wide."""
     if not g.is_cpu or g.dtype not in DTYPES or not (out is None or out.is_contiguous()):
         return False
     size = g.numel()

@@ -53,7 +53,10 @@ def pixels(tensor: Tensor, groups: int) -> Tensor:
 
 
 def _patch_gram_from_pixels(x: Tensor, geometry: ConvGeometry) -> Tensor:
-    """Two patches' inner product is the sum, over the taps, of their pixels' inner products."""
+    """Computes the patches' Gram `[B, groups, T, T]` without unfolding the input.
+
+    Two patches' inner product is the sum, over the taps, of their pixels' inner products.
+    """
     size = x.shape[2:]
     output_size = geometry.output_size(size)
     total = gram(pixels(x, geometry.groups)).reshape(-1, *size, *size)
@@ -104,7 +107,7 @@ def _weight_gradient(x: Tensor, g: Tensor, geometry: ConvGeometry) -> Tensor:
 def _unfolded(
     x: Tensor, g: Tensor, geometry: ConvGeometry
 ) -> Iterator[tuple[slice, Tensor, Tensor]]:
-    """A few samples at a time: which they are, their patches, and the rows of `g`."""
+    """Yields, for a few samples at a time, their slice, their patches and their rows of `g`."""
     each = 1 if geometry.is_pointwise else x.shape[1] * geometry.taps * math.prod(g.shape[2:])
     for i in sample_chunks(x, each):
         yield i, patches(x[i], geometry), pixels(g[i], geometry.groups)
@@ -116,9 +119,9 @@ def _as_weights(parts: list[Tensor], x: Tensor, g: Tensor, geometry: ConvGeometr
 
 
 def conv_rows(x: Tensor, g: Tensor, geometry: ConvGeometry) -> tuple[Tensor, Tensor]:
-    """A convolution of one group as a linear layer: aligned rows `[B,T,d]` and `[B,T,p]`.
+    """Restates a convolution with one group as a linear layer: aligned `[B,T,d]` and `[B,T,p]`.
 
-    Either may be a view of its input.
+    Either result may be a view of its input.
     """
     return alignment.aligned(patches(x, geometry)[:, 0]), alignment.aligned(pixels(g, 1)[:, 0])
 
@@ -129,7 +132,7 @@ def conv_sample_grads(x: Tensor, g: Tensor, geometry: ConvGeometry) -> tuple[Ten
         parts = [product(rows.mT, a) for _, a, rows in _unfolded(x, g, geometry)]
         grads = _as_weights(parts, x, g, geometry)
     else:
-        # Side by side as groups of one image, the samples' gradients stay apart.
+        # Treating the samples as groups of one image makes torch return a gradient for each.
         side_by_side = geometry._replace(groups=geometry.groups * len(x))
         grads = _weight_gradient(
             widen(x).flatten(0, 1)[None], widen(g).flatten(0, 1)[None], side_by_side

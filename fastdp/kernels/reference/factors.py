@@ -11,8 +11,8 @@ def _along_samples(factors: Tensor, tensor: Tensor) -> Tensor:
 
 
 def selected(tensor: Tensor, factors: Tensor, widened: bool = True) -> Tensor:
-    """`tensor` with zeros for the samples whose factor is zero: 0·NaN would be NaN."""
-    # Looking first saves a copy, but on an accelerator it would wait for the device.
+    """Zeroes the samples whose factor is zero. Multiplying would not do, since 0·NaN is NaN."""
+    # Checking for zero factors can save a copy, but on an accelerator it would make the host wait.
     if not (factors.is_cpu and bool(factors.all())):
         tensor = torch.where(_along_samples(factors, tensor) != 0, tensor, 0)
     return widen(tensor) if widened else tensor
@@ -26,9 +26,10 @@ def scaled(tensor: Tensor, factors: Tensor) -> Tensor:
 def scale_smaller(
     a: Tensor, g: Tensor, factors: Tensor, widened: bool = True
 ) -> tuple[Tensor, Tensor]:
-    """Both operands of Σ cᵢGᵢᵀAᵢ, with the factors in the one that is cheaper to scale.
+    """Multiplies the smaller of `a` and `g` by the factors, and returns both for Σ cᵢGᵢᵀAᵢ.
 
-    That one has the wide dtype, and so has the other if `widened`.
+    The scaled one has the wide dtype, and so has the other if `widened`. In both, samples whose
+    factor is zero are zeroed.
     """
     if a.numel() < g.numel():
         return scaled(a, factors), selected(g, factors, widened)

@@ -11,7 +11,7 @@ from fastdp.kernels.reference.precision import widen
 def row_squares(rows: Tensor) -> Tensor:
     """Sums of squares over the last axis."""
     if tensor_cores.takes(rows) and not rows.is_cpu:
-        # It widens as it reads, where a widened copy could be most of the device's memory.
+        # `vector_norm` widens as it reads. An fp32 copy could take most of the GPU's memory.
         return torch.linalg.vector_norm(rows, dim=-1, dtype=torch.float32).square()
     # Not `vector_norm`: on a CPU it adds in sequence, and loses 1e-4 over a million elements.
     return widen(rows).square().sum(-1)

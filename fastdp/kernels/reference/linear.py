@@ -27,7 +27,7 @@ def product(left: Tensor, right: Tensor) -> Tensor:
 
 
 def inner_products(left: Tensor, right: Tensor) -> Tensor:
-    """Of every row of `left` with every row of `right`, summed in runs to limit the error."""
+    """Computes `left @ right.mT`, adding `GRAM_RUN` columns at a time to limit the rounding."""
     pairs = zip(left.split(numerics.GRAM_RUN, -1), right.split(numerics.GRAM_RUN, -1), strict=True)
     first, *rest = (product(a, b.mT) for a, b in pairs)
     return sum(rest, first)
@@ -72,7 +72,10 @@ def linear_sample_grads(a: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _for_cublas(rows: Tensor) -> Tensor:
-    """It is fast where either axis is contiguous and aligned. Padding may widen the rows."""
+    """Returns `rows` in a layout that cuBLAS is fast on: one axis contiguous and aligned.
+
+    The result may have extra columns of padding.
+    """
     if rows.shape[1] > 1 and rows.shape[1] % 8 == 0 and alignment.is_aligned(rows.mT):
         return rows
     return alignment.with_padding(alignment.aligned(rows))
@@ -81,7 +84,7 @@ def _for_cublas(rows: Tensor) -> Tensor:
 def linear_kept_grads(a: Tensor, g: Tensor) -> Tensor:
     """Every gᵢ `[B,p,d]`, with any strides, rounded to bf16 if the inputs have 16 bits.
 
-    How the library rounds cannot break the bound, since the norm is taken of what it stored.
+    That rounding cannot break the bound, since the norm is later taken of the stored values.
     """
     d, p = a.shape[2], g.shape[2]
     a, g = _for_cublas(a), _for_cublas(g)

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastdp._torch_compat.runtime import read_fp32_precision, write_fp32_precision
 from fastdp.kernels.numerics import wide
 
 _LIBRARIES = {"cpu": "mkldnn", "cuda": "cuda"}
-_read, _write = torch._C._get_fp32_precision_getter, torch._C._set_fp32_precision_setter
 # The switches belong to the process, and autograd has a thread for each GPU.
 _switching = threading.RLock()
 
@@ -23,28 +23,31 @@ def widen(tensor: Tensor) -> Tensor:
 
 def _is_lowered(library: str) -> bool:
     lowered = ("tf32", "bf16")
-    return _read(library, "matmul") in lowered or _read(library, "conv") in lowered
+    return (
+        read_fp32_precision(library, "matmul") in lowered
+        or read_fp32_precision(library, "conv") in lowered
+    )
 
 
 @contextlib.contextmanager
 def products_in(library: str, precision: str) -> Iterator[None]:
-    """Turns a library's `fp32_precision` switches, and then back to just what they were.
+    """Sets a library's `fp32_precision` switches for the block, and then restores them exactly.
 
-    A switch that is not set reads as its parent, and writing that back would set it. So parents are
-    turned first: a switch that then reads otherwise has a value of its own.
+    An unset switch reads as its parent's value, and writing that back would leave it set. So the
+    parent is changed first: a switch that does not follow it has a value of its own to restore.
     """
     # The topmost switch also governs other libraries, so it is unset only for this one read.
-    topmost = _read("generic", "all")
-    _write("generic", "all", "none")
-    parent = _read(library, "all")
-    _write("generic", "all", topmost)
+    topmost = read_fp32_precision("generic", "all")
+    write_fp32_precision("generic", "all", "none")
+    parent = read_fp32_precision(library, "all")
+    write_fp32_precision("generic", "all", topmost)
     with contextlib.ExitStack() as restore:
-        restore.callback(_write, library, "all", parent)
-        _write(library, "all", precision)
+        restore.callback(write_fp32_precision, library, "all", parent)
+        write_fp32_precision(library, "all", precision)
         for kind in "matmul", "conv":
-            if (own := _read(library, kind)) != precision:
-                restore.callback(_write, library, kind, own)
-                _write(library, kind, precision)
+            if (own := read_fp32_precision(library, kind)) != precision:
+                restore.callback(write_fp32_precision, library, kind, own)
+                write_fp32_precision(library, kind, precision)
         yield
 
 

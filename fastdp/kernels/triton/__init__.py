@@ -27,7 +27,7 @@ from fastdp.kernels.triton.configs import LONGEST_AXIS, has_large_tiles, packs_s
 from fastdp.kernels.triton.launch import architecture
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-# That of the oldest supported torch. Torch brings Triton, so no requirement of fastdp's sees to it.
+# The Triton of the oldest supported torch. It is checked here, as fastdp does not depend on it.
 _OLDEST_TRITON = (3, 6)
 
 
@@ -82,7 +82,10 @@ KERNELS: dict[str, Kernel] = {
 
 
 def _for_lists(together: Callable[..., Any], apart: Kernel) -> Kernel:
-    """Launches 16-bit layers `together`, and others `apart`. The tuner also tries two rivals."""
+    """Builds a kernel for lists of layers: `together` for 16-bit layers, `apart` for others.
+
+    Its variants, for the tuner, are `together` with other tiles, and `apart` for short T.
+    """
 
     def fit(activations: list[Tensor], output_grads: list[Tensor], *rest: Any) -> bool:
         return all(map(grouped.fits, activations, output_grads))

@@ -1,4 +1,4 @@
-"""Calls, on meta tensors, that between them reach every shipped configuration."""
+"""Calls on meta tensors that together launch every tile configuration, for the compile check."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -78,7 +78,7 @@ def _embedding(dtype: torch.dtype, d: int) -> Iterator[Call]:
 
 
 def _many_tensors(dtype: torch.dtype) -> Iterator[Call]:
-    """Their sizes are in a table, so one binary serves them all."""
+    """Yields the calls that take lists of tensors. One binary serves all sizes of those."""
     grads, label = [meta(dtype, _B, 768), meta(dtype, _B, ODD)], f"sizes=768,{ODD}"
     yield "kept_norms", label, (grads,)
     yield "kept_clipped_sums", label, (grads, meta(torch.float, _B), None)
@@ -99,7 +99,7 @@ def _with_matrix_products(dtype: torch.dtype) -> Iterator[Call]:
 
 
 def _on_aligned_rows(dtype: torch.dtype) -> Iterator[Call]:
-    """What only 16-bit operands take, where `model_cases` does not reach."""
+    """Yields the calls of the 16-bit convolution kernels that `model_cases` does not cover."""
     yield from _patches(dtype, 1001, (101,), last=False)
     yield from _patches(dtype, 64, (14, 14), last=True)
     yield from _patches(dtype, 35, (5, 7, 9), last=False)
@@ -131,7 +131,7 @@ def _common(dtype: torch.dtype) -> Iterator[Call]:
 
 
 def _sizes_of_one(dtype: torch.dtype) -> Iterator[Call]:
-    """The compiler turns an argument of 1 into a constant, which the interpreter does not."""
+    """Yields calls with sizes of 1, which the compiler, unlike the interpreter, makes constants."""
     yield from _linear(dtype, 1, 1, 1)
     yield from _linear(dtype, 16, 1, 1)
     yield from _conv(dtype, 1, (1,))
@@ -151,7 +151,7 @@ _CASES = {
 
 
 def record(calls: Iterable[Call], architecture: int = 90) -> list[tuple[str, Launch]]:
-    """What the calls launch, each with a label, through every variant that the tuner would try."""
+    """Returns the labelled launches that `calls` would make, in each variant the tuner tries."""
     found = []
     with assuming(architecture):
         for name, label, args in calls:
@@ -163,7 +163,7 @@ def record(calls: Iterable[Call], architecture: int = 90) -> list[tuple[str, Lau
 
 
 def launches(dtype: str, architecture: int = 90) -> list[tuple[str, Launch]]:
-    """What the calls for one of `DTYPES` launch, each with a label."""
+    """Returns the labelled launches of all the cases for one of `DTYPES`."""
     backends: Any = torch.backends
     matmul, conv = backends.cuda.matmul, backends.cudnn.conv
     before = matmul.fp32_precision, conv.fp32_precision

@@ -1,8 +1,9 @@
-"""Compiles what the launchers would launch, for a GPU that need not be present."""
+"""Compiles the Triton kernels without a GPU, and looks for spills and slow machine code."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from fastdp._torch_compat.triton import pack_arguments
 from fastdp.errors import FastDPError
 from fastdp.kernels.triton import compile_cases, machine_code, model_cases
 from fastdp.kernels.triton.launch import Launch, device_function
@@ -16,7 +17,7 @@ _BATCH = 32
 
 
 class Case(NamedTuple):
-    """A launch to compile. One that is `strict` also fails on what would only make it slow."""
+    """A launch to compile. If `strict`, it also fails on faults that would only make it slow."""
 
     launch: Launch
     label: str
@@ -25,6 +26,8 @@ class Case(NamedTuple):
 
 
 class CompiledKernel(NamedTuple):
+    """The compile check's findings for one binary. `problem` is None if it passes."""
+
     kernel: str
     configuration: str
     dtype: str
@@ -35,11 +38,11 @@ class CompiledKernel(NamedTuple):
     problem: str | None
     strict: bool = False
     loops: tuple[HotLoop, ...] = ()
-    notes: tuple[str, ...] = ()  # What bears on its speed, but does not fail it.
+    notes: tuple[str, ...] = ()  # Findings that may slow it down, but do not fail it.
 
 
 def _bound(launch: Launch, arch: str) -> tuple[Any, Any, Any]:
-    """The function, the backend, and the arguments as Triton's own launcher specialises them."""
+    """Returns the function, the backend, and the arguments as Triton would specialise them."""
     from triton.backends.compiler import GPUTarget
     from triton.compiler import make_backend
     from triton.runtime.jit import create_function_from_signature
@@ -51,7 +54,7 @@ def _bound(launch: Launch, arch: str) -> tuple[Any, Any, Any]:
 
 
 def specialisation(launch: Launch, arch: str) -> str:
-    """Launches for which this is equal run the same binary."""
+    """Returns a key that is equal for launches that run the same binary."""
     _, _, (_, arguments, options) = _bound(launch, arch)
     return f"{launch.name} {arguments} {sorted(options.items())}"
 
@@ -61,12 +64,12 @@ def _compile(launch: Launch, arch: str) -> Any:
     from triton.compiler import ASTSource
 
     function, backend, bound = _bound(launch, arch)
-    options, *source = function._pack_args(backend, dict(launch.options), *bound)
+    options, *source = pack_arguments(function, backend, dict(launch.options), *bound)
     return triton.compile(ASTSource(function, *source), backend.target, options.__dict__)
 
 
 def _cause(error: BaseException) -> str:
-    """Triton wraps an error once for each call on the way to it, and quotes their source."""
+    """Describes the innermost cause of an error, which Triton wraps once for each nested call."""
     while error.__cause__ is not None:
         error = error.__cause__
     return f"{type(error).__name__}: {' '.join(str(error).split())[-200:]}"
@@ -118,7 +121,10 @@ def inspect(batch: Sequence[Case], arch: str) -> list[CompiledKernel]:
 
 
 def cases(arch: str) -> dict[str, Case]:
-    """The first launch of each binary, by `specialisation`. The models' are first, and strict."""
+    """Returns one case for each distinct binary, keyed by `specialisation`.
+
+    The strict cases of `model_cases` come first.
+    """
     if arch not in SHARED_BYTES:
         raise ValueError(f"arch must be one of {', '.join(SHARED_BYTES)}; got {arch!r}")
     import triton
@@ -136,9 +142,30 @@ def cases(arch: str) -> dict[str, Case]:
 
 
 def compile_all(arch: str) -> Iterator[CompiledKernel]:
-    """One row for each of the `cases`; its `problem` is None if all is well."""
+    """Compiles every Triton kernel configuration for one GPU architecture, and inspects the result.
+
+    It needs Triton but no GPU, and takes minutes when Triton's cache is empty. This is what
+    `python -m fastdp check --compile` prints; docs/triton-kernels.md explains the fields.
+
+    Args:
+        arch: "sm_80", "sm_89", "sm_90" or "sm_100".
+
+    Yields:
+        One `CompiledKernel` for each distinct binary, with its registers, spills, shared memory
+        and hot loops. Its `problem` says why it fails the check, and is None if it passes. A kernel
+        that does not compile is reported there too, and raises nothing.
+
+    Raises:
+        ValueError: For any other `arch`, when iteration starts.
+        FastDPError: If `TRITON_INTERPRET` is set, when iteration starts.
+
+    Example:
+        >>> from fastdp.kernels.triton.compile_check import compile_all
+        >>> [row.kernel for row in compile_all("sm_90") if row.problem]  # doctest: +SKIP
+        []
+    """
     first, *others = cases(arch).values()
-    # A compiler that does not work shows at once.
+    # The first case goes alone, so that a broken compiler is reported without a long wait.
     yield from inspect([first], arch)
     for start in range(0, len(others), _BATCH):
         yield from inspect(others[start : start + _BATCH], arch)

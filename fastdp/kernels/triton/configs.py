@@ -14,7 +14,7 @@ MOST_TMA_PROGRAMS = 1 << 22
 
 
 class Tiles(NamedTuple):
-    """A program's output is `height × width`, and it takes `depth` terms of each sum a step."""
+    """A tile configuration: a program's output is `height × width`, summed `depth` terms a step."""
 
     height: int
     width: int
@@ -57,13 +57,13 @@ HORNER_SMALL = Tiles(128, 128, 64, 4, 3)
 HORNER_MMA = Tiles(128, 128, 32, 4, 4)
 CONV_WIDE = Tiles(128, 128, 64, 4, 3)
 CONV_NARROW = Tiles(64, 128, 64, 4, 3)
-# Samples by values, for the sum of kept gradients. Large ones have programs enough for wide blocks.
+# Blocks of samples × values for summing kept gradients. Large tensors fill the GPU with wide ones.
 KEPT_SMALL, KEPT_LARGE, LARGE_KEPT = Block(16, 128, 4), Block(4, 2048, 8), 1 << 16
 # Smallest first: the first that fits is used.
 ROW_BLOCKS = (Block(8, 256, 8), Block(1, 1024, 4), Block(1, 2048, 8), Block(1, 4096, 8))
-# A small group leaves registers for any addresses, and a large one for those of contiguous rows.
-# The largest one's x and g take 196 of the 255 that each of 256 threads has, which leaves none for
-# masks either: it must fill its pieces.
+# The most values in a GroupNorm group that one program holds. A small group may have any strides,
+# and a large one must be contiguous, to save registers for addresses. In the largest, x and g take
+# 196 of each thread's 255 registers. That leaves none for masks, so it must fill its pieces.
 SMALL_GROUP, LARGE_GROUP, LARGEST_GROUP = 8192, 16_384, 25_088
 
 
@@ -72,28 +72,34 @@ def takes_tma(programs: int, architecture: int) -> bool:
 
 
 def has_large_tiles(architecture: int) -> bool:
-    """Whether it multiplies straight from shared memory, and has 227 KiB of that."""
+    """Whether the GPU multiplies straight from shared memory, and has 227 KiB of it."""
     return architecture // 10 in (9, 10)
 
 
 def _in_half_steps(tiles: Tiles) -> Tiles:
-    """Half the rows in each step, and about as many of them on their way from memory."""
+    """Halves the depth of a step and adds stages, so that about as much data is prefetched."""
     return tiles._replace(depth=tiles.depth // 2, stages=2 * tiles.stages - 1)
 
 
 def grouped_gram_tiles(T: int, architecture: int, other: bool = False) -> Tiles:
-    """Large tiles, unless they would add 48 empty rows or more. `other` is the tuner's rival."""
+    """Picks the grouped ghost norms' tiles: large, unless that adds 48 or more empty rows.
+
+    `other` reverses that choice, for the tuner to try.
+    """
     large = GROUPED_GRAM_LARGE
     if GROUPED_GRAM_SMALL.height >= T or (-T % large.height >= 48) != other:
         return GROUPED_GRAM_SMALL
     if architecture // 10 == 10:
-        # There, whole steps spill once the biases are summed too.
+        # On sm_100, full-depth steps spill registers when the biases are summed too.
         return _in_half_steps(large)
     return large if has_large_tiles(architecture) else large._replace(depth=32)
 
 
 def horner_tiles(T: int, architecture: int, other: bool = False) -> Tiles:
-    """A sample takes whole steps, so they are halved where its last would be half empty."""
+    """Picks the grouped clipped sums' tiles. `other` gives the smaller size, for the tuner to try.
+
+    Each sample takes whole steps, so the steps are halved if its last would be half empty.
+    """
     if not has_large_tiles(architecture):
         return HORNER_MMA
     tiles = HORNER_SMALL if other else HORNER_LARGE
@@ -101,7 +107,10 @@ def horner_tiles(T: int, architecture: int, other: bool = False) -> Tiles:
 
 
 def horner_splits(B: int, T: int, programs: int) -> int:
-    """Splits the batch while half of the device is idle, and a split keeps 1,024 rows."""
+    """Returns how many parts to split the batch into, if its tiles alone would leave the GPU idle.
+
+    Each part keeps at least 1,024 rows.
+    """
     return max(1, min(BUSY_PROGRAMS // 2 // programs, B, B * T // 1024))
 
 
@@ -111,7 +120,7 @@ def conv_tiles(p: int, architecture: int) -> Tiles:
 
 
 def gram_tiles(T: int, conv: bool) -> Tiles:
-    """Patches' addresses and fp32 operands take registers that large tiles would need."""
+    """Picks the general ghost norm's tiles. They are small, to leave registers for addresses."""
     return GRAM_SHORT if GRAM_SHORT.height >= T and not conv else GRAM_GENERAL
 
 
@@ -120,7 +129,10 @@ def product_tiles(p: int, conv: bool) -> Tiles:
 
 
 def packs_samples(B: int, T: int, half: bool) -> bool:
-    """Whether several samples share a step of a sum, which takes 16-bit inputs to dearer TF32."""
+    """Whether T is short enough for a clipped sum to pack several samples into each step.
+
+    The limit is lower for 16-bit inputs, since packing moves them to slower TF32 products.
+    """
     return (8 if half else 15) >= T and B * T < LONGEST_AXIS
 
 
@@ -133,7 +145,7 @@ def row_block(d: int) -> Block | None:
 
 
 class Pieces(NamedTuple):
-    """How a program holds a group: `height` channels, and the pixels cut at `edges`."""
+    """How a program holds one GroupNorm group: `height` channels, and pixels cut at `edges`."""
 
     height: int
     edges: tuple[int, ...]
@@ -144,7 +156,7 @@ class Pieces(NamedTuple):
 
     @property
     def warps(self) -> int:
-        """The largest groups take fewer threads again, each with twice the registers."""
+        """Warps for each program. The largest groups get fewer, so threads have more registers."""
         return 4 if self.size <= 1024 else 16 if 4096 < self.size <= LARGE_GROUP else 8
 
 
@@ -153,7 +165,10 @@ def _power_of_two(least: int) -> int:
 
 
 def group_pieces(channels: int, pixels: int) -> Pieces | None:
-    """One piece for a small group, and up to three for a large one whose rows are aligned."""
+    """Plans how a GroupNorm group fits one program's registers, or returns None if it does not.
+
+    A small group takes one piece, and a large one with aligned rows up to three.
+    """
     height = max(_power_of_two(channels), 2)
     if height > 64:
         return None
@@ -171,11 +186,17 @@ def group_pieces(channels: int, pixels: int) -> Pieces | None:
 
 
 def rows_per_split(B: int, T: int, block: Block) -> int:
-    """Splits samples until the device is busy, while a split keeps 32 steps to pay for its sums."""
+    """Returns how many of a sample's rows one program takes in LayerNorm's or RMSNorm's backward.
+
+    Samples are split to keep the GPU busy, but each part keeps 32 steps to pay for its own sums.
+    """
     steps = cdiv(cdiv(T, block.height), cdiv(4 * BUSY_PROGRAMS, B))
     return max(steps, 32) * block.height
 
 
 def samples_per_split(B: int, T: int, programs: int) -> int:
-    """Splits the batch until the device is busy, while a split keeps 256 rows to pay for it."""
+    """Returns how many samples one program takes in a clipped sum.
+
+    The batch is split to keep the GPU busy, but each part keeps 256 rows to pay for its own sum.
+    """
     return max(cdiv(B, max(1, BUSY_PROGRAMS // programs)), cdiv(256, T))

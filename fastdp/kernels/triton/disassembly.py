@@ -18,7 +18,7 @@ _INSTRUCTION_BYTES = 16
 
 
 def _run(tool: str, options: Sequence[str], content: bytes) -> str:
-    """What the tool prints about a file with that content."""
+    """Runs an NVIDIA tool on a file with this content, and returns what it prints."""
     import triton
 
     with tempfile.TemporaryDirectory() as folder:
@@ -28,7 +28,7 @@ def _run(tool: str, options: Sequence[str], content: bytes) -> str:
 
 
 def _text(cubin: bytes) -> bytes:
-    """The instructions in a cubin, which is a 64-bit ELF file."""
+    """Extracts the instructions from a cubin, which is a 64-bit ELF file."""
     table, entry_bytes, count = struct.unpack_from("<Q10xHH", cubin, 0x28)
     sections = (
         struct.unpack_from("<8xQ8xQQ", cubin, table + i * entry_bytes) for i in range(count)
@@ -37,7 +37,7 @@ def _text(cubin: bytes) -> bytes:
 
 
 def instructions(binaries: Sequence[Any]) -> list[Code]:
-    """Of binaries for one architecture. One run takes them all, since nvdisasm is slow to start."""
+    """Disassembles binaries of one architecture, all in one run since nvdisasm is slow to start."""
     if not binaries:
         return []
     texts, number = [_text(x.asm["cubin"]) for x in binaries], binaries[0].metadata.target.arch
@@ -51,14 +51,14 @@ def instructions(binaries: Sequence[Any]) -> list[Code]:
 
 
 def registers_and_stack(binary: Any) -> tuple[int, int]:
-    """Of one thread. The stack is in bytes."""
+    """Returns the registers and the bytes of stack that one thread uses."""
     listing = _run("cuobjdump", ["-res-usage"], binary.asm["cubin"])
     usage = dict(re.findall(r"\b(REG|STACK):(\d+)", listing))
     return int(usage["REG"]), int(usage["STACK"])
 
 
 def serialisation_warnings(binary: Any) -> tuple[str, ...]:
-    """The codes with which ptxas says that each wgmma waits for the last, such as C7515."""
+    """Returns ptxas's warning codes, such as C7515, for wgmma instructions that it serialised."""
     if "wgmma" not in binary.asm["ptx"]:
         return ()
     # Triton drops what ptxas prints, so it is run again.

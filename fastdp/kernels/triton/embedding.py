@@ -10,7 +10,10 @@ _ROWS, _TILE = 4, 512
 
 
 def _runs(ids: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Along the last axis: the sorted tokens, where each came from, and where its run ends."""
+    """Sorts `ids` along its last axis, so that equal tokens form runs.
+
+    Returns the sorted tokens, each one's original index, and the index at which its run ends.
+    """
     tokens, places = ids.contiguous().sort(stable=True)
     return tokens, places, torch.searchsorted(tokens, tokens, right=True)
 

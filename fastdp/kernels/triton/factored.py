@@ -58,7 +58,11 @@ class Layer(NamedTuple):
         return torch.empty(shape, dtype=torch.float32, device=self.device)
 
     def precision(self, may_round: bool = False, scaled: bool = False) -> str:
-        """Plain TF32 only where the bound survives it: see docs/triton-kernels.md."""
+        """Picks a precision for the products that keeps the bound (see docs/triton-kernels.md).
+
+        `may_round` allows plain TF32, for gradients whose norm is taken of the stored values.
+        `scaled` says that an operand has been multiplied by the clip factors, and so is fp32.
+        """
         if self.half:
             return "tf32x2" if scaled else "ieee"
         if not self.tf32:
@@ -128,13 +132,13 @@ def _tile_squares(layer: Layer, grads: Tensor | None, mask: Tensor | None) -> Te
 
 
 def sample_grads(layer: Layer) -> tuple[Tensor, Tensor]:
-    """`[B·groups,p,d]` and `[B]`."""
+    """Returns every gᵢ `[B·groups,p,d]` and the squared norms `[B]`."""
     grads = layer.empty(layer.B * layer.groups, layer.p, layer.d)
     return grads, _tile_squares(layer, grads, None).sum(1)
 
 
 def stream_norms(layer: Layer, mask: Tensor | None) -> Tensor:
-    """For a linear layer only."""
+    """Returns ‖mask ⊙ gᵢ‖² `[B]` with the base margin. The layer must be linear."""
     height = 8
     magnitudes = layer.empty(layer.B, cdiv(layer.T, height))
     launch(

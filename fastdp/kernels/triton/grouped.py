@@ -20,7 +20,7 @@ WIDEST = 1 << 23
 
 
 def fits(a: Tensor, g: Tensor) -> bool:
-    """Whether a layer has 16-bit operands that these kernels can count in 32 bits."""
+    """Whether a layer has 16-bit operands, with sizes that fit these kernels' 32-bit indices."""
     B, T, d = a.shape
     return a.itemsize == 2 and max(d, g.shape[2]) < WIDEST and B * T < configs.LONGEST_AXIS
 
@@ -30,7 +30,10 @@ def _aligned(rows: Tensor) -> Tensor:
 
 
 def operand(rows: Tensor) -> tuple[int, int, int, int]:
-    """Aligned rows as a table holds them. An axis of size 1 may have had any stride."""
+    """Returns the table fields of aligned rows: address, sample stride, row stride and width.
+
+    The stride of an axis of size 1 is arbitrary, so it is replaced by an aligned one.
+    """
     (B, T, width), (sample_stride, row_stride, _) = rows.shape, rows.stride()
     row_stride = row_stride if T > 1 else alignment.padded_width(width)
     return rows.data_ptr(), sample_stride if B > 1 else T * row_stride, row_stride, width
@@ -39,7 +42,7 @@ def operand(rows: Tensor) -> tuple[int, int, int, int]:
 def _by_tiles(
     activations: Sequence[Tensor], choose: Callable[[int, int, bool], configs.Tiles], other: bool
 ) -> dict[configs.Tiles, list[int]]:
-    """The numbers of the layers that take each size of tile."""
+    """Groups the layers' indices by the tiles that `choose` picks for them."""
     found, target = defaultdict(list), architecture(activations[0].device)
     for layer, a in enumerate(activations):
         found[choose(a.shape[1], target, other)].append(layer)
@@ -86,7 +89,7 @@ def grouped_ghost_norms(
 
 
 def _horner_plan(factors: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The order, scales, ratios and count that `device/horner.py` takes, with no host wait."""
+    """Computes the order, scales, ratios and count for `device/horner.py`, with no host wait."""
     B, device = len(factors), factors.device
     order, live = (factors.new_empty(size, dtype=torch.int32) for size in (B, 1))
     plan = order, factors.new_empty(B + 1), factors.new_empty(B), live
@@ -138,7 +141,7 @@ def grouped_clipped_sums(
 
 
 def _result(total: Tensor, width: int, out: Tensor | None) -> Tensor:
-    """A sum without the columns of padding, and in `out` if it has not been added there yet."""
+    """Cuts the padding columns off a sum, and adds it to `out` unless the kernel has done so."""
     if total is out:
         return total
     total = total if total.shape[1] == width else total[:, :width]

@@ -15,13 +15,13 @@ _PIECE = 16_384
 
 
 def _memory_order(grad: Tensor) -> list[int]:
-    """The axes after the samples, outermost first."""
+    """Returns the axes after the first, ordered from the largest stride to the smallest."""
     axes = range(grad.dim() - 1)
     return list(axes) if grad.is_contiguous() else sorted(axes, key=lambda i: -grad.stride(i + 1))
 
 
 def _rows(grad: Tensor, order: Sequence[int]) -> Tensor:
-    """`[B, size]` with contiguous rows: a view where there is one."""
+    """Flattens `grad` to `[B, size]` with contiguous rows, without a copy where possible."""
     flat = grad.permute(0, *(axis + 1 for axis in order)).reshape(len(grad), -1)
     return flat if flat.stride(1) == 1 else flat.contiguous()
 
@@ -31,7 +31,7 @@ def _entry(rows: Tensor) -> tuple[int, int, int]:
 
 
 def _takes_vectors(rows: Tensor) -> bool:
-    """Whether it gets 16-byte loads. Small fp32 tensors go without, and so all share a launch."""
+    """Whether to read `rows` with 16-byte loads. Small fp32 tensors do not, to share a launch."""
     address, stride, size = _entry(rows)
     worth_it = rows.itemsize == 2 or size >= configs.LARGE_KEPT
     return worth_it and address % alignment.BYTES == 0 and stride % 8 == 0
@@ -61,7 +61,10 @@ def kept_norms(grads: list[Tensor]) -> Tensor:
 
 
 def _destination(grad: Tensor, out: Tensor | None, factors: Tensor) -> tuple[Tensor, int]:
-    """Where the kernel writes a sum, and the taps if it has to move the channels ahead of them."""
+    """Returns the tensor that the kernel writes a sum to, and a number of taps.
+
+    The taps are 0 unless `grad` is channels-last and the kernel must write it as channels-first.
+    """
     order = _memory_order(grad)
     if out is not None and out.permute(order).is_contiguous():
         return out, 0

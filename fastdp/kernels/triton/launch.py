@@ -1,4 +1,4 @@
-"""Starts device code, or records what would be started."""
+"""Launches Triton kernels, or collects the launches for the compile check without running them."""
 
 import contextlib
 import contextvars
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-# What the threads of one program share.
+# The registers that the threads of one program share.
 _REGISTERS = 65_536
 
 
@@ -38,7 +38,7 @@ def recording() -> Iterator[list[Launch]]:
 
 @contextlib.contextmanager
 def assuming(architecture: int) -> Iterator[None]:
-    """Tensors that are on no GPU get the launches of this architecture, instead of sm_90's."""
+    """Picks launches for this architecture, instead of sm_90, for tensors that are not on a GPU."""
     token = _assumed.set(architecture)
     try:
         yield
@@ -56,7 +56,7 @@ def architecture(device: torch.device) -> int:
 
 @functools.cache
 def device_function(name: str) -> Any:
-    """`module.function` of the device package. This is where Triton gets imported."""
+    """Returns the kernel named `module.function` in `device/`. This is where Triton is imported."""
     module, function = name.split(".")
     return getattr(importlib.import_module(f"fastdp.kernels.triton.device.{module}"), function)
 
@@ -64,7 +64,10 @@ def device_function(name: str) -> Any:
 def _start_with_scratch(
     start: Any, device: torch.device, args: tuple[Any, ...], options: dict[str, Any]
 ) -> None:
-    """Gives TMA descriptors their memory. In a context of its own, the user's allocator stays."""
+    """Launches with an allocator for TMA descriptors.
+
+    Call it in a copied context, so that it does not replace the user's Triton allocator.
+    """
     import triton
 
     triton.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.int8, device=device))
@@ -72,7 +75,7 @@ def _start_with_scratch(
 
 
 def launch(name: str, programs: int, device: torch.device, *args: Any, **options: Any) -> None:
-    """Grids have one axis, the only one that goes past 65,535."""
+    """Runs `programs` instances of kernel `name`, on the one grid axis that can exceed 65,535."""
     # Without a stated register limit, ptxas spills a few bytes to reach a higher occupancy.
     options["maxnreg"] = min(255, _REGISTERS // (32 * options.get("num_warps", 4)))
     if (launches := _recorded.get()) is not None:

@@ -27,8 +27,8 @@ class HotLoop(NamedTuple):
     matrix: bool  # Whether it runs on tensor cores.
     tma: bool
     load_bytes: tuple[int, ...]  # Of each kind of load that TMA does not make, widest first.
-    # The fewest and the most tiles of an operand that can be on their way or in use. They differ
-    # where a kernel's loops do, since machine code does not say which buffers are whose.
+    # The fewest and the most shared-memory buffers of an operand. It is a range because machine
+    # code does not show which of a kernel's buffers belong to which loop.
     buffers: tuple[int, int]
     # What every step waits for: "barrier", or "copies(n)" or "wgmma(n)" with n groups in flight.
     waits: tuple[str, ...]
@@ -53,8 +53,8 @@ class MachineCode(NamedTuple):
     registers: int
     stack_bytes: int
     loops: tuple[HotLoop, ...]
-    warnings: tuple[str, ...]  # ptxas's, that it has serialised the matrix instructions.
-    other_loads: dict[int, int]  # How many instructions outside these loops load so many bytes.
+    warnings: tuple[str, ...]  # ptxas's codes for serialised matrix instructions.
+    other_loads: dict[int, int]  # The number of loads outside these loops, by width in bytes.
 
 
 def _opcode(instruction: str) -> str:
@@ -70,14 +70,14 @@ def _has(opcodes: Iterable[str], *kinds: str) -> bool:
 
 
 def _loads(opcodes: Iterable[str], *kinds: str) -> dict[int, int]:
-    """How many loads of these kinds take each number of bytes, widest first."""
+    """Counts the load instructions of these kinds by their width in bytes, widest first."""
     loads = [parts for opcode in opcodes if (parts := opcode.split("."))[0] in kinds]
     sizes = (next((_BYTES[part] for part in parts if part in _BYTES), 4) for parts in loads)
     return dict(Counter(sorted(sizes, reverse=True)))
 
 
 def _jumps(code: Code) -> list[tuple[int, int]]:
-    """From where, and to where."""
+    """Returns the address and the target of each branch."""
     found = (
         (at, re.search(r"BRA\S*\s.*?0x([0-9a-f]+)", text)) for at, text in code if "BRA" in text
     )
@@ -85,7 +85,7 @@ def _jumps(code: Code) -> list[tuple[int, int]]:
 
 
 def _loops(code: Code) -> list[Code]:
-    """The innermost of the loops that load and compute."""
+    """Returns the bodies of the innermost loops that both load and compute."""
     # Past the last exit lie the retries of barriers, which jump back but are no loops.
     end = max(address for address, text in code if "EXIT" in text)
     bodies = []
@@ -104,7 +104,7 @@ def _loops(code: Code) -> list[Code]:
 
 
 def _waits(body: Code) -> tuple[str, ...]:
-    """Leaves out those that a branch within the loop jumps over."""
+    """Returns the waits that every iteration makes, leaving out those that a branch can skip."""
     skips = [(start, stop) for start, stop in _jumps(body) if start < stop <= body[-1][0]]
     always = [text for address, text in body if not any(a < address < b for a, b in skips)]
     found = ((name, wait.search(text)) for name, wait in _WAITS.items() for text in always)
@@ -113,7 +113,7 @@ def _waits(body: Code) -> tuple[str, ...]:
 
 
 def _buffers(ttgir: str) -> tuple[int, int]:
-    """The shortest and the longest ring of operand tiles in shared memory, by Triton's own IR."""
+    """Returns the fewest and the most shared-memory buffers of any operand, from Triton's IR."""
     pattern = r"local_alloc : \(\) -> !ttg\.memdesc<((?:\d+x){3,})(?:bf16|f16|f32)"
     shapes = [[int(size) for size in ring.split("x")[:-1]] for ring in re.findall(pattern, ttgir)]
     # A ring of a few scalars is no operand.
@@ -133,14 +133,14 @@ def _describe(body: Code, fewest: int, most: int) -> HotLoop:
 
 
 def analyse(code: Code, ttgir: str) -> tuple[tuple[HotLoop, ...], dict[int, int]]:
-    """The `loops` and `other_loads` of code that was compiled from the IR `ttgir`."""
+    """Returns the `loops` and `other_loads` of `MachineCode`, for code compiled from `ttgir`."""
     bodies, buffers = _loops(code), _buffers(ttgir)
     rest = _opcodes(list(set(code).difference(*bodies)))
     return tuple(_describe(body, *buffers) for body in bodies), _loads(rest, _DIRECT, _COPY)
 
 
 def read(binaries: Sequence[Any]) -> list[MachineCode]:
-    """`binaries` are what `triton.compile` returns, all for one architecture."""
+    """Disassembles and analyses results of `triton.compile`, which must be for one architecture."""
     found = []
     for binary, code in zip(binaries, disassembly.instructions(binaries), strict=True):
         registers, stack = disassembly.registers_and_stack(binary)

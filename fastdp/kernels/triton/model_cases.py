@@ -18,7 +18,7 @@ _RESNET_STAGES = ((56, 64), (28, 128), (14, 256), (7, 512))
 
 
 def _rows(B: int, T: int, width: int) -> Tensor:
-    """Sites pad an odd width once, ahead of every kernel."""
+    """Returns meta rows with an odd width padded, as the engine passes them to every kernel."""
     return meta(_HALF, B, T, alignment.padded_width(width))[..., :width]
 
 
@@ -38,7 +38,7 @@ def _linear(B: int, T: int, d: int, p: int) -> Iterator[Call]:
 
 
 def _residual_streams(d: int) -> list[tuple[torch.dtype, str]]:
-    """Autocast leaves the residual stream, and every weight, in fp32."""
+    """Returns the residual stream's dtypes with labels: bf16, and fp32 as under autocast."""
     return [(_HALF, f"d={d}"), (torch.float, f"d={d} under autocast")]
 
 
@@ -66,7 +66,7 @@ def _conv(B: int, side: int, channels: int, p: int, size: int, stride: int) -> I
     if channels == 3 and size == stride:
         # The gradient of a patch embedding comes from a transformer, with its channels last.
         g = g.contiguous(memory_format=torch.channels_last)
-    # Small images ghost and large ones keep. At 14×14 it depends on the widths.
+    # Small images take the ghost route and large ones the keep route. At 14×14 the widths decide.
     if (T := g.shape[2:].numel()) <= 14 * 14:
         yield "conv_rows", label, (x, g, geometry)
         yield from _linear(B, T, channels * geometry.taps, p)
@@ -154,7 +154,7 @@ def _lora() -> Iterator[Call]:
 
 
 def calls() -> Iterator[Call]:
-    """Each label ends with its model."""
+    """Yields every model's calls, with the model's name at the end of each label."""
     models = {
         "GPT-2 small": _gpt2(768, 65_536),
         "GPT-2 large": _gpt2(1280, 16_384),

@@ -11,7 +11,7 @@ from fastdp.kernels.triton.launch import cdiv, launch
 
 
 def _statistics(x: Tensor, g: Tensor, weight: Tensor, eps: float, centred: bool) -> Tensor:
-    """From `[B, groups, height, width]` views."""
+    """Computes `[B, groups, 4]` statistics for `_gradients`, from `[B, groups, height, width]`."""
     stats = x.new_empty((*x.shape[:2], 4), dtype=torch.float32)
     launch(
         "normalization.statistics", stats.numel() // 4, x.device,
@@ -24,7 +24,7 @@ def _statistics(x: Tensor, g: Tensor, weight: Tensor, eps: float, centred: bool)
 def _gradients(
     x: Tensor, g: Tensor, weight: Tensor, stats: Tensor, dx: Tensor, by_row: bool
 ) -> tuple[Tensor, Tensor]:
-    """From `[B,T,d]` views. Fills `dx`."""
+    """Fills `dx`, and returns the per-sample weight and bias gradients. Takes `[B,T,d]` views."""
     (B, T, d), groups = x.shape, stats.shape[1]
     rows, tile = (16, 64) if by_row else (128, 4)
     weight_grads, bias_grads = stats.new_empty(B, d), stats.new_empty(B, d)

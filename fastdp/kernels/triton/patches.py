@@ -18,7 +18,7 @@ def accepts_rows(x: Tensor, g: Tensor, geometry: ConvGeometry) -> bool:
 
 
 def accepts_kept(x: Tensor, g: Tensor, geometry: ConvGeometry) -> bool:
-    """Patches that do not overlap are rows of a linear layer, which cuBLAS takes."""
+    """Whether `conv_kept_grads` takes this call. Patches that do not overlap are left to cuBLAS."""
     spans = zip(geometry.kernel_size, geometry.stride, strict=True)
     if not accepts_rows(x, g, geometry) or all(size <= step for size, step in spans):
         return False
@@ -41,7 +41,10 @@ def _multiple(operand: factored.Operand, rows: int) -> int:
 
 
 def _copied(a: Tensor | factored.Layer, g: Tensor, copy_a: bool) -> tuple[Tensor, Tensor]:
-    """Aligned rows of G and of A, which is rows or a layer's patches, in one launch at most."""
+    """Returns A and G as aligned rows, copying whichever needs it in a single launch.
+
+    `a` is either rows, or a layer whose patches are to be unfolded.
+    """
     if isinstance(a, Tensor):
         source, window, axes, (a_rows, d) = factored.rows(a), None, 0, a.shape[1:]
     else:

@@ -10,9 +10,10 @@ from torch import Tensor
 def tensor_table(
     entries: Sequence[tuple[int, ...]], pieces: Sequence[int], device: torch.device
 ) -> Tensor:
-    """One int64 row for each tensor: the number of its first piece of work, then its entry.
+    """Builds an int64 table on `device` that describes many tensors to one launch.
 
-    Entries hold raw addresses, so the caller keeps those tensors alive until it has launched.
+    A tensor's work is divided into `pieces`. Its row holds the index of its first piece, then its
+    entry. Entries hold raw addresses, so the caller keeps those tensors alive until the launch.
     """
     firsts = itertools.accumulate(pieces, initial=0)
     rows = [(first, *entry) for first, entry in zip(firsts, entries, strict=False)]

@@ -12,6 +12,8 @@ from fastdp.kernels.triton import KERNELS, compile_cases, compile_check, configs
 from tests.kernels.triton import compiling
 from tests.kernels.triton.faulty_kernels import product_launch, sums_launch
 
+pytestmark = pytest.mark.slow
+
 ARCHITECTURES = ("sm_80", "sm_90", "sm_100")
 
 

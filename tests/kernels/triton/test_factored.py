@@ -11,6 +11,8 @@ from fastdp.kernels.triton.compile_cases import DTYPES
 from fastdp.kernels.triton.launch import recording
 from tests.kernels.triton.support import EXACT, assert_near, loop, run, squared_norms, transposed
 
+pytestmark = pytest.mark.slow
+
 ONE_TF32_ROUNDING = 2.0**-11
 # The base margin is 2⁻²²·S², and for unrelated rows S² is about T times the squared norm.
 MARGIN_PER_ROW = 3e-7

@@ -17,6 +17,8 @@ from tests.kernels.triton.support import (
     transposed,
 )
 
+pytestmark = pytest.mark.slow
+
 # T, d and p: one row, ragged and whole tiles, odd widths, and several tiles on each axis.
 RAGGED = [(1, 24, 3), (20, 35, 8), (64, 64, 136), (150, 264, 67)]
 MARGIN_PER_ROW = 3e-7

@@ -7,6 +7,8 @@ from fastdp.kernels.triton import compile_cases, configs, machine_code
 from fastdp.kernels.triton.machine_code import HotLoop
 from tests.kernels.triton import compiling
 
+pytestmark = pytest.mark.slow
+
 WGMMA, TMA = "HGMMA.64x128x16.F32.BF16 R24, gdesc[UR4], R24", "UTMALDG.3D [UR8], [UR4]"
 COPY, ADD = "@P1 LDGSTS.E.BYPASS.128 [R3], desc[UR4][R4.64]", "FADD R0, R0, R1"
 

@@ -5,6 +5,8 @@ import pytest
 from fastdp.kernels.triton import compile_cases, configs, model_cases
 from tests.kernels.triton import compiling
 
+pytestmark = pytest.mark.slow
+
 
 # With TMA and large tiles, and without.
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90"])

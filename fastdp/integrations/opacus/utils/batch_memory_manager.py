@@ -1,3 +1,3 @@
-from fastdp.privacy.physical import BatchMemoryManager, wrap_data_loader
+from fastdp.privacy.physical_batches import BatchMemoryManager, wrap_data_loader
 
 __all__ = ["BatchMemoryManager", "wrap_data_loader"]

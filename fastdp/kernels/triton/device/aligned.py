@@ -21,7 +21,7 @@ def width_of(fields):
 def open_rows(
     fields, like, B, T, width, ROWS: tl.constexpr, COLUMNS: tl.constexpr, TMA: tl.constexpr
 ):
-    """What `load_rows` takes. Without TMA, `width` must be known to be a multiple of 8."""
+    """Prepares an operand for `load_rows`. Without TMA, `width` must be a known multiple of 8."""
     start = aligned_pointer(fields, like)
     sample_stride, row_stride = aligned_count(fields + 1), aligned_count(fields + 2)
     if TMA:

@@ -32,7 +32,7 @@ def clip_factors(squares, factors, norms, N, B, max_norm, TILE: tl.constexpr):
 
 @triton.jit
 def _keys(factors, samples, B):
-    """Distinct integers in the order of |c|: its bits, and then the sample's number."""
+    """Returns distinct integer sort keys for |c|: its bits, followed by the sample's index."""
     bits = tl.load(factors + samples, samples < B, other=0.0).to(tl.int32, bitcast=True)
     keys = (bits & 0x7FFFFFFF).to(tl.int64) << 32 | samples.to(tl.int64)
     return tl.where(samples < B, keys, LAST_KEY)

@@ -23,14 +23,14 @@ FLOOR_PER_COLUMN = tl.constexpr(2.0**-126 / (numerics.BASE_ROUNDINGS * 2.0**-24)
 
 @triton.jit
 def _open(fields, like, B, T, TILE: tl.constexpr, DEPTH: tl.constexpr, TMA: tl.constexpr):
-    """Pointers load 8 columns at a time, so they leave the last few to `_last_columns`."""
+    """Opens an operand. Without TMA, columns past a multiple of 8 are left to `_last_columns`."""
     width = width_of(fields)
     return open_rows(fields, like, B, T, width if TMA else width // 8 * 8, TILE, DEPTH, TMA)
 
 
 @triton.jit
 def _add_to_bias(bias, x, column, width):
-    """`bias` is where the sums of this tile's rows go, and how many of them are wanted."""
+    """Stores the column sums of tile `x`. `bias` is their address and their count, or None."""
     if bias is not None:
         columns = column + tl.arange(0, x.shape[1])
         tl.store(

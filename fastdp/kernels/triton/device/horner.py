@@ -26,9 +26,9 @@ SUM_RUN = tl.constexpr(numerics.TENSOR_CORE_SUM_RUN)
 
 @triton.jit
 def _unpipelined_load(pointer):
-    """Reads 32 bits unseen by the pipeliner, which would spend half of its buffers on them.
+    """Loads 32 bits out of sight of Triton's pipeliner, which would spend half its buffers on it.
 
-    It also runs ahead of the loop's end without a mask, so the caller clamps the address.
+    The load is unmasked and runs ahead of the loop's end, so the caller must clamp the address.
     """
     if INTERPRETED:
         value = tl.load(pointer)
@@ -46,7 +46,7 @@ def _halves(tile):
 
 @triton.jit
 def _write(entry, split, top, left, total, like, add):
-    """A quarter of the tile at a time, from addresses that are read anew: more would spill."""
+    """Stores or adds a tile of the sum, by quarters and rereading its address, to avoid spills."""
     d, p = width_of(entry) // 8 * 8, width_of(entry + 4)
     start = aligned_pointer(entry + 9, like) + (split.to(tl.int64) * p + top) * d + left
     add |= tl.load(entry + 10) != 0

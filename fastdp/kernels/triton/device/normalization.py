@@ -84,7 +84,7 @@ def _piece(channels, pixels, HEIGHT: tl.constexpr, EDGES: tl.constexpr, i: tl.co
 
 @triton.jit
 def _contiguous(operand, pixels):
-    """With constant strides, one register addresses a whole group."""
+    """Gives an operand constant strides, so that one register addresses a whole group."""
     return operand[0], operand[1], operand[2], pixels, 1
 
 

@@ -15,7 +15,7 @@ BASE_MARGIN = tl.constexpr(numerics.BASE_ROUNDINGS * 2.0**-24)
 
 @triton.jit
 def tile_pair(piece, n):
-    """Which Gram of n×n tiles a 64-bit `piece` of work is in, and which tile of one triangle."""
+    """Maps a 64-bit work index to a Gram of n×n tiles, and a tile (i, j) of one triangle of it."""
     pairs = n.to(tl.int64) * (n + 1) // 2
     pair = piece % pairs
     # Diagonals that wrap around meet each unordered pair of tiles once.
@@ -77,7 +77,7 @@ def _row_squares(
     operand, sample, rows, T, width,
     TILE: tl.constexpr, DEPTH: tl.constexpr, ALIGNED: tl.constexpr = False,
 ):  # fmt: skip
-    """An ALIGNED operand is as in `aligned.py`: its rows are read up to the next multiple of 8."""
+    """Returns the squared norms of TILE rows. ALIGNED rows are read up to a multiple of 8."""
     N: tl.constexpr = 8 if ALIGNED else 1
     operand, padded = in_multiples(operand, N), tl.cdiv(width, N) * N
     total = tl.zeros((TILE, DEPTH), tl.float32)

@@ -39,5 +39,5 @@ def aligned_pointer(field, like):
 
 @triton.jit
 def aligned_count(field):
-    """A stride or a size that is a multiple of 8."""
+    """Loads a stride or a size, and tells the compiler that it is a multiple of 8."""
     return tl.multiple_of(tl.load(field), 8)

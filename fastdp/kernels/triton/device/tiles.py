@@ -17,7 +17,7 @@ INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 @triton.jit
 def to_tf32(x):
-    """Rounds to nearest. Tensor cores would truncate, which shrinks every product."""
+    """Rounds to the nearest TF32. Tensor cores would truncate, which shrinks every product."""
     bits = (x.to(tl.uint32, bitcast=True) + 0x1000) >> 13 << 13
     # The carry would turn the GPU's own NaN, 0x7FFFFFFF, into -0.
     return tl.where(x == x, bits.to(tl.float32, bitcast=True), x)
@@ -49,7 +49,7 @@ def multiply_add(x, y, total, PRECISION: tl.constexpr):
 
 @triton.jit
 def channel_and_tap(columns, window, CHANNELS_LAST: tl.constexpr):
-    """Patch columns are numbered so that neighbours are close in memory."""
+    """Splits a patch's column index into channel and tap, in the order that they have in memory."""
     if CHANNELS_LAST:
         channel, tap = columns % window[0], columns // window[0]
     else:
@@ -71,7 +71,7 @@ def banded(tile, d, p, TILE_P: tl.constexpr, TILE_D: tl.constexpr):
 
 @triton.jit
 def in_multiples(operand, N: tl.constexpr, ALONG_ROWS: tl.constexpr = False):
-    """The same operand, once the compiler can see that N divides its strides.
+    """Returns the same operand, in a form that shows the compiler that N divides its strides.
 
     The column stride is 1 and is left alone, or the row stride if ALONG_ROWS. Triton itself notes
     multiples of 16 only, and loads any other operand one value at a time.

@@ -1,0 +1,1 @@
+"""Sites and interception under `torch.compile`. Imported when a model is first compiled."""

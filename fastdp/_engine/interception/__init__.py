@@ -1,0 +1,1 @@
+"""Puts sites into models that use their weights outside DP layers."""

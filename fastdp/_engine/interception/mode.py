@@ -1,0 +1,232 @@
+"""Watches a model's torch calls, and makes a site wherever a weight meets anything else."""
+
+import contextlib
+import functools
+import inspect
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from fastdp._containers import tensors_in
+from fastdp._engine.interception import (
+    broadcast_functions,
+    layer_functions,
+    recurrent_functions,
+    slow_rule,
+)
+from fastdp._engine.interception.origins import (
+    DATA,
+    WEIGHT,
+    is_marked_weight,
+    mark_data,
+    mark_inputs,
+    mark_weight,
+    origin,
+)
+from fastdp._engine.interception.site_factory import Sites, is_checkpointed, outside_checkpoints
+from fastdp._engine.model_outputs import ModelOutput
+from fastdp._engine.sites.contract import sites_are_made
+from fastdp._torch_compat.runtime import active_modes, mode_count, without_torch_function
+from fastdp._torch_compat.tensors import BASE_QUERY, base_of
+from fastdp.errors import FastDPError
+
+Function = Callable[..., Any]
+
+# These give no tensor, and are most of what a model calls.
+_PROPERTIES = ("shape", "dtype", "device", "ndim", "requires_grad", "grad_fn")
+_QUERIES = {getattr(Tensor, name).__get__ for name in _PROPERTIES} | {BASE_QUERY}
+_QUERIES |= {Tensor.size, Tensor.dim, Tensor.numel, Tensor.stride, Tensor.is_contiguous}
+_QUERIES |= {Tensor.__len__, Tensor.is_floating_point, Tensor.__hash__, Tensor.item}
+# Any further tensor only lends its shape, dtype or device.
+_FIRST_COUNTS = {"to", "type_as", "view_as", "reshape_as", "expand_as"}
+
+
+@functools.cache
+def _name(func: Function) -> str:
+    """The name of one of torch's built-in functions. Any other function has an empty one."""
+    own = isinstance(
+        func, types.BuiltinFunctionType | types.MethodDescriptorType | types.WrapperDescriptorType
+    )
+    module = getattr(func, "__module__", None) or "torch"
+    return func.__name__ if own and module.startswith("torch") else ""
+
+
+def _is_one_integer(index: Any) -> bool:
+    return (
+        isinstance(index, Tensor) and index.dim() == 0 and index.dtype in (torch.int32, torch.int64)
+    )
+
+
+def _sources(name: str, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    """The tensors whose values go into the result."""
+    if name in _FIRST_COUNTS:
+        return [args[0]]
+    if name.startswith("new") or name.endswith("_like"):
+        return tensors_in(*args[1:])
+    return tensors_in(*args, *kwargs.values()) if kwargs else tensors_in(*args)
+
+
+def _takes_batch_statistics(func: Function, args: Any, kwargs: dict[str, Any]) -> bool:
+    if func is not torch.batch_norm and func is not torch.nn.functional.batch_norm:
+        return False
+    return bool(args[5] if len(args) > 5 else kwargs.get("training"))
+
+
+def _takes_in_raw_data(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether the call makes a tensor of arrays or lists, which may be the model's input."""
+    if name in ("tensor", "as_tensor", "asarray"):
+        return bool(args) and not isinstance(args[0], int | float | Tensor)
+    # No mode sees `from_numpy` or `torch.LongTensor`, but the first leaves a borrowed storage.
+    borrowed = [
+        mark_data(tensor)
+        for tensor in _sources(name, args, kwargs)
+        if type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.requires_grad
+        if not tensor.untyped_storage().resizable()
+    ]
+    return bool(borrowed)
+
+
+@functools.cache
+def _opened(func: Function) -> Function | None:
+    """A copy of one of torch's Python functions that runs its body, without handing over again."""
+    checks = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
+    if type(func) is not types.FunctionType or not any(
+        check in func.__code__.co_names and check in func.__globals__ for check in checks
+    ):
+        return None
+    scope = func.__globals__ | dict.fromkeys(checks, lambda *_: False)
+    copy = types.FunctionType(func.__code__, scope, None, func.__defaults__, func.__closure__)
+    copy.__kwdefaults__ = func.__kwdefaults__
+    return copy
+
+
+def _fits(rule: Function, *args: Any, **kwargs: Any) -> bool:
+    """Whether `rule` takes these arguments."""
+    try:
+        _signature(rule).bind(*args, **kwargs)
+    except TypeError:
+        return False
+    return True
+
+
+_signature = functools.cache(inspect.signature)
+
+
+class Interceptor(TorchFunctionMode):
+    """Runs each torch call, with sites if a weight takes part, and marks the results' origins."""
+
+    def __init__(self, channel: int) -> None:
+        super().__init__()
+        self.sites = Sites(channel)
+        # Whether it has seen a weight at all, and whether under a checkpoint.
+        self.needed = self.needed_in_backward = False
+        # Whether the model was given arrays, lists or text, to make tensors of.
+        self.raw_inputs = False
+
+    @property
+    def is_active(self) -> bool:
+        return mode_count() > 0 and self in active_modes()
+
+    def __torch_function__(
+        self, func: Function, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if torch.compiler.is_compiling() or func in _QUERIES:
+            return func(*args, **(kwargs or {}))
+        return self.run(func, args, kwargs or {})
+
+    def is_data(self, tensor: Tensor) -> bool:
+        raw = self.raw_inputs and _takes_in_raw_data("", [tensor], {})
+        return raw or self.sites.is_data(tensor)
+
+    def note_inputs(self, inputs: Any) -> None:
+        """Marks the arguments of a call of the model as sample data."""
+        with without_torch_function():
+            self.raw_inputs = mark_inputs(inputs, self.sites.channel)
+
+    def run_in_loss(self, func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Runs a call on the model's outputs, by way of `run` only if a weight may take part."""
+        for tensor in tensors_in(*args, *kwargs.values()):
+            if tensor.requires_grad and (
+                type(tensor) is not ModelOutput or is_marked_weight(tensor)
+            ):
+                return self.run(func, args, kwargs)
+        return func(*args, **kwargs)
+
+    def run(self, func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
+        name, channel = _name(func), self.sites.channel
+        if name == "__getitem__" and _is_one_integer(args[1]) and self.sites.is_weight(args[0]):
+            # As an expert is picked: the result is still a weight, whatever chose it.
+            args = (args[0], int(args[1]))
+        origins = [origin(tensor, channel) for tensor in _sources(name, args, kwargs)]
+        on_data = DATA in origins
+        if self.raw_inputs and not on_data:
+            on_data = _takes_in_raw_data(name, args, kwargs)
+        if on_data and _takes_batch_statistics(func, args, kwargs):
+            raise FastDPError(
+                "BatchNorm (training=True) normalises with the statistics of the batch, which "
+                "mixes samples. Use GroupNorm, or running statistics that stay as they are."
+            )
+        if WEIGHT in origins and sites_are_made():
+            self.needed = True
+            self.needed_in_backward |= is_checkpointed()
+            with contextlib.nullcontext() if on_data else outside_checkpoints():
+                result = self._with_sites(func, name, on_data, args, kwargs)
+            if not on_data:
+                for tensor in tensors_in(result):
+                    if origin(tensor, channel) != DATA:
+                        mark_weight(tensor, channel)
+        else:
+            result = func(*args, **kwargs)
+        if on_data:
+            self._mark_results(name, args, kwargs, result)
+        return result
+
+    def _mark_results(self, name: str, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        written = args[0] if name == "__setitem__" else result
+        if name == "__setitem__" or (args and result is args[0] and name.endswith("_")):
+            if (base := base_of(written)) is not None:
+                mark_data(base)
+        elif not isinstance(result, Tensor):
+            # A function such as `broadcast_tensors` may return a weight as it was.
+            written = [one for one in tensors_in(result) if one.grad_fn or not one.requires_grad]
+        for tensor in tensors_in(written):
+            if not isinstance(tensor, torch.nn.Parameter):
+                mark_data(tensor)
+
+    def _with_sites(
+        self, func: Function, name: str, on_data: bool, args: Any, kwargs: dict[str, Any]
+    ) -> Any:
+        """Runs a call that involves a weight by its rule, or else by the slow rule."""
+        sites, result = self.sites, NotImplemented
+        if func is Tensor.register_hook and args[0].grad_fn is not None:
+            raise FastDPError(
+                "A hook was put on a tensor that is computed from parameters alone. It would never "
+                "see a gradient, since fastdp computes none for weights. Remove the hook."
+            )
+        if any(tensor.is_complex() for tensor in tensors_in(*args, *kwargs.values())):
+            # Sample grads are real, but the slow rule and a chain can carry anything.
+            return slow_rule.run(sites, func, args, kwargs) if on_data else func(*args, **kwargs)
+        rule = layer_functions.PYTHON_FUNCTIONS.get(func) or layer_functions.FUNCTIONS.get(name)
+        if rule is not None:
+            if _fits(rule, sites, *args, **kwargs):
+                with self:
+                    result = rule(sites, *args, **kwargs)
+        elif name in recurrent_functions.FUNCTIONS:
+            if on_data:
+                result = recurrent_functions.FUNCTIONS[name](sites, *args, **kwargs)
+        elif name in broadcast_functions.FUNCTIONS or broadcast_functions.broadcasts_all(name):
+            rule = broadcast_functions.FUNCTIONS.get(name, broadcast_functions.pointwise)
+            if "out" not in kwargs and _fits(rule, sites, func, *args, **kwargs):
+                result = rule(sites, func, *args, **kwargs)
+        elif opened := _opened(func):
+            with self:
+                return opened(*args, **kwargs)
+        if result is not NotImplemented:
+            return result
+        if not on_data:
+            return func(*args, **kwargs)
+        return slow_rule.run(sites, func, args, kwargs)

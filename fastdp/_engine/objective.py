@@ -1,0 +1,103 @@
+"""The losses of one batch, as something that can be differentiated for any choice of samples."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastdp._engine import graph, refusals
+from fastdp._engine.parameters import Slot, Slots
+from fastdp._engine.sites import contract
+from fastdp._engine.streams import CallerStreams, OnCallerStreams
+from fastdp._torch_compat.runtime import run_backward
+from fastdp.errors import FastDPError
+
+
+class Objective:
+    """The losses of one batch, with a survey of their graph.
+
+    The sum of `root`, times `seed`, is the sum of the samples' losses times the loss scale.
+    """
+
+    # Entered around each pass, for the forward code that a checkpoint runs again.
+    recomputation: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
+
+    def __init__(self, root: Tensor, samples: int, seed: float, slots: Slots) -> None:
+        if seed > torch.finfo(root.dtype).max:
+            raise ValueError(
+                f"The losses are {root.dtype}, which cannot hold a scale of {seed:g}: compute "
+                "them in float32, or lower loss_scale."
+            )
+        self.root, self.samples, self.seed, self._channel = root, samples, seed, slots.channel
+        self.survey = graph.survey(root)
+        # The slots of the parameters that the losses depend on, by the parameter's id.
+        self.reached = {id(leaf): slot for leaf in self.survey.leaves if (slot := slots.get(leaf))}
+        # What the last pass gave to tensors that are not parameters.
+        self.input_grads: list[tuple[Tensor, Tensor]] = []
+        # Says why interception may have missed a use of a parameter, if the clipper knows.
+        self.why_unwatched: Callable[[Slot], str | None] = lambda slot: None
+        self.streams = CallerStreams.of(tensor.device for tensor in (root, *self.survey.leaves))
+
+    def slot(self, parameter: Tensor) -> Slot:
+        """The slot of a parameter that a site has used."""
+        slot = self.reached.get(id(parameter))
+        if slot is None:
+            raise FastDPError(
+                f"A DP layer used a parameter of shape {list(parameter.shape)} that it no longer "
+                "holds. Do not swap parameters between the forward and the backward pass."
+            )
+        return slot
+
+    def mixed(self, parameter: Tensor, how: str) -> FastDPError:
+        """The error for samples that share a row at a site of this parameter."""
+        return refusals.mixed(self.slot(parameter), how)
+
+    def stray(self, parameter: Tensor) -> FastDPError:
+        """The error for a parameter that gets an ordinary gradient."""
+        slot = self.slot(parameter)
+        return refusals.stray(slot, self.root, self.why_unwatched(slot))
+
+    def check_leaves(self) -> None:
+        """Refuses a trainable tensor that is neither the model's nor sample data."""
+        for leaf in self.survey.leaves:
+            if id(leaf) not in self.reached and (
+                isinstance(leaf, torch.nn.Parameter) or leaf.shape[:1] != (self.samples,)
+            ):
+                raise refusals.outside_the_model(leaf)
+
+    def check_anchor(self, first: contract.SiteNode) -> None:
+        """Lets a subclass check the first site on sample data, whenever it has been probed."""
+
+    def backward(
+        self,
+        receiver: contract.Receiver,
+        *,
+        only: Tensor | None = None,
+        leaves: Sequence[Tensor] | None = None,
+    ) -> None:
+        """Runs one pass, for the samples that are True in `only`, as far as `leaves` need."""
+        seeds = torch.full_like(self.root, self.seed)
+        if only is not None:
+            seeds = seeds * only.to(seeds.device).view_as(seeds)
+        inputs = tuple(self.survey.leaves if leaves is None else leaves)
+        if self.streams is not None:
+            receiver = OnCallerStreams(receiver, self.streams)
+        contract.receivers[self._channel] = receiver
+        try:
+            with self.recomputation:
+                grads = run_backward([self.root], [seeds], inputs, retain_graph=not receiver.last)
+        finally:
+            del contract.receivers[self._channel]
+        self.input_grads = [
+            (leaf, grad)
+            for leaf, grad in zip(inputs, grads, strict=True)
+            if grad is not None and id(leaf) not in self.reached
+        ]
+
+    def write_input_grads(self) -> None:
+        """Gives inputs that require a gradient the ordinary one: no row of it is shared."""
+        for leaf, grad in self.input_grads:
+            unscaled = grad / self.seed
+            leaf.grad = unscaled if leaf.grad is None else leaf.grad + unscaled

@@ -1,0 +1,192 @@
+"""The backward passes that receive sample grads from the sites, and take their norms or sums."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from fastdp._engine.clipped_sum import ClippedSum
+from fastdp._engine.graph import Edge
+from fastdp._engine.parameters import Slot
+from fastdp._engine.phases import BACKWARD, NORMS, SECOND_BACKWARD, Phases
+from fastdp._engine.rows.assignment import AssignedRows
+from fastdp._engine.rows.layouts import SILENT
+from fastdp._engine.sample_grads.base import SampleGrad
+from fastdp._engine.sample_grads.derived import Chains
+from fastdp._engine.sample_grads.routes import SLOW
+from fastdp._engine.sample_grads.shared import merge
+from fastdp._engine.sites.contract import SiteNode, Visit
+from fastdp._torch_compat.runtime import below_autograd
+from fastdp._torch_compat.tensors import version_of
+from fastdp.errors import FastDPError
+
+
+class _Shelf:
+    """Holds sample grads, and notices if their tensors are changed meanwhile."""
+
+    def __init__(self) -> None:
+        self.held: dict[Slot, list[tuple[SampleGrad, list[int]]]] = {}
+
+    def put(self, slot: Slot, sample_grad: SampleGrad) -> None:
+        self.held.setdefault(slot, []).append(
+            (sample_grad, [version_of(t) for t in sample_grad.tensors])
+        )
+
+    def take(self, slot: Slot) -> list[SampleGrad]:
+        held = self.held.pop(slot)
+        for sample_grad, versions in held:
+            if versions != [version_of(tensor) for tensor in sample_grad.tensors]:
+                raise FastDPError(
+                    f"The output gradient of the layer of parameter {slot.name!r} was changed in "
+                    "place while fastdp held it. Have the hook or autograd.Function that does so "
+                    "return a new tensor."
+                )
+        return [sample_grad for sample_grad, _ in held]
+
+
+class Pass(ABC):
+    """Receives the sample grads of one backward pass, and merges those of each parameter."""
+
+    last, phase = True, BACKWARD
+
+    def __init__(self, rows: AssignedRows, phases: Phases) -> None:
+        self.rows, self.objective, self.phases = rows, rows.objective, phases
+        self._chains = Chains(self.objective.samples, self._wait, self.objective.streams)
+        self._waiting = _Shelf()
+
+    @abstractmethod
+    def use(self, slot: Slot, sample_grad: SampleGrad) -> None:
+        """Takes a parameter's sample grad. It comes once, unless a compiled graph hid a use."""
+
+    def visit(self, site: SiteNode, grads: Tensor | None) -> Visit:
+        layout = None if site.layout is SILENT else site.layout
+        if not self.rows.boundary.chained:
+            return Visit(grads, layout)
+        if self._chains.is_pulling(site):
+            return Visit(None)
+        # In a chain, a custom function turns the missing gradient into zeros.
+        return Visit(None if site.layout is None else grads, layout, self._chains.pulled(site))
+
+    def passes_on(self, site: SiteNode) -> bool:
+        return site in self.rows.boundary.passing
+
+    def deliver(self, edge: Edge, sample_grad: SampleGrad) -> None:
+        self._chains.deliver(edge, sample_grad)
+
+    def deliver_compiled(self, parameter: Tensor, sample_grad: SampleGrad, grads: Tensor) -> None:
+        layout = self.rows.assigner.compiled_layout(self.objective, parameter, sample_grad, grads)
+        if layout is not SILENT:
+            self._wait(
+                parameter, sample_grad if layout.one_row_each else sample_grad.grouped(layout)
+            )
+            # Autograd reaches the parameter only after the whole graph, too late to save memory.
+            if not (slot := self.objective.slot(parameter)).shared:
+                self._release(slot)
+
+    def arrive(self, parameter_id: int, grad: Tensor | None) -> None:
+        if self._chains.is_pulling(parameter_id):
+            return
+        slot = self.objective.reached[parameter_id]
+        if grad is not None and parameter_id not in self.rows.boundary.chained:
+            raise self.objective.stray(slot.parameter)
+        self._release(slot)
+
+    def _backward(self) -> None:
+        try:
+            with self.phases.span(self.phase):
+                self.objective.backward(self)
+        finally:
+            self._chains.close()
+        for slot in list(self._waiting.held):
+            self._release(slot)
+
+    def _wait(self, parameter: Tensor, sample_grad: SampleGrad) -> None:
+        if parameter.numel():
+            self._waiting.put(self.objective.slot(parameter), sample_grad)
+
+    def _release(self, slot: Slot) -> None:
+        if slot in self._waiting.held:
+            # Nothing here is differentiated, and the ops' autograd wrappers cost microseconds.
+            with below_autograd(), self.phases.span(NORMS, (slot,)):
+                self.use(slot, self._merged(slot, self._waiting.take(slot)))
+
+    def _merged(self, slot: Slot, sample_grads: list[SampleGrad]) -> SampleGrad:
+        sample_grad = merge(sample_grads, slot.wanted_route)
+        route = SLOW if self._chains.is_slowed(slot.parameter) else sample_grad.route
+        slot.planned = route, sample_grad.bytes_per_sample
+        return sample_grad
+
+
+class HoldingPass(Pass):
+    """Holds the sample grads until their clip factors are known."""
+
+    def __init__(self, rows: AssignedRows, phases: Phases) -> None:
+        super().__init__(rows, phases)
+        self._held = _Shelf()
+
+    def use(self, slot: Slot, sample_grad: SampleGrad) -> None:
+        self._held.put(slot, sample_grad)
+
+    def sample_grads_of(self, slots: Iterable[Slot]) -> dict[Slot, SampleGrad]:
+        """Hands over, and forgets, what it holds for these parameters."""
+        sample_grads = {}
+        for slot in [slot for slot in slots if slot in self._held.held]:
+            held = self._held.take(slot)
+            slot.shared |= len(held) > 1
+            sample_grads[slot] = self._merged(slot, held) if len(held) > 1 else held[0]
+        return sample_grads
+
+
+class SinglePass(HoldingPass):
+    """Returns every parameter's sample grad. It is the only pass of the one-pass schedule."""
+
+    def run(self) -> dict[Slot, SampleGrad]:
+        self._backward()
+        return self.sample_grads_of(self._held.held)
+
+
+class NormPass(Pass):
+    """Takes each parameter's squared norms, and keeps the graph for a second pass."""
+
+    last = False
+
+    def __init__(self, rows: AssignedRows, phases: Phases) -> None:
+        super().__init__(rows, phases)
+        self._squares: dict[Slot, Tensor] = {}
+        self._incomplete = False
+
+    def use(self, slot: Slot, sample_grad: SampleGrad) -> None:
+        if slot in self._squares:
+            slot.shared = self._incomplete = True
+        self._squares[slot] = sample_grad.squared_norms()
+
+    def run(self) -> dict[Slot, Tensor]:
+        self._backward()
+        return NormPass(self.rows, self.phases).run() if self._incomplete else self._squares
+
+
+class SumPass(Pass):
+    """Adds each sample grad to the sum as it comes, with the factors that a `NormPass` led to."""
+
+    phase = SECOND_BACKWARD
+
+    def __init__(
+        self,
+        rows: AssignedRows,
+        clipped: ClippedSum,
+        factors: dict[Slot, Tensor],
+        first: dict[Slot, Tensor],
+    ) -> None:
+        super().__init__(rows, clipped.phases)
+        self._sum, self._factors, self._first = clipped, factors, first
+
+    def use(self, slot: Slot, sample_grad: SampleGrad) -> None:
+        # The factors bound what the first pass saw. Should a gradient have grown since, as with a
+        # random recomputation, it is shrunk back to that norm.
+        then, now = self._first[slot], sample_grad.squared_norms()
+        shrink = torch.where(now <= then, 1, (then / now).sqrt().nan_to_num(0, 0))
+        self._sum.add({slot: sample_grad}, self._factors[slot].to(shrink.device) * shrink)
+
+    def run(self) -> None:
+        self._backward()

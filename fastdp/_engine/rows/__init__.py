@@ -1,0 +1,1 @@
+"""Finds which sample owns each row of a site's output."""

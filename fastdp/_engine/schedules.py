@@ -1,0 +1,144 @@
+"""The orders in which passes take norms and add clipped sums. Each returns the norms `[B]`."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastdp._engine import passes
+from fastdp._engine.clip_functions import PER_LAYER, WHOLE, ClipFunction, Group
+from fastdp._engine.clipped_sum import ClippedSum
+from fastdp._engine.parameters import Slot
+from fastdp._engine.phases import NORMS, SUMS
+from fastdp._engine.rows.assignment import AssignedRows
+from fastdp._engine.sample_grads import list_ops
+from fastdp._engine.sample_grads.base import SampleGrad
+from fastdp._torch_compat.runtime import below_autograd
+from fastdp.errors import FastDPError
+from fastdp.kernels.numerics import wide
+
+
+class Clipping(NamedTuple):
+    """What a schedule works on, and the steps from sample grads to clip factors."""
+
+    rows: AssignedRows
+    function: ClipFunction
+    sum: ClippedSum
+    sample_mask: Tensor | None
+    # The schedule leaves each parameter's squared norms here.
+    squares: list_ops.Squares
+
+    def measure(self, sample_grads: dict[Slot, SampleGrad]) -> list[Tensor]:
+        """Returns their squared norms, in parts of shape `[B]` or `[N,B]`."""
+        found = list_ops.squared_norms(sample_grads, self.sum.phases)
+        self.squares.extend(found)
+        return [part for _, part in found]
+
+    def factors(self, parts: list[Tensor], group: Group = WHOLE) -> tuple[Tensor, Tensor]:
+        """Returns the clip factors and the norms, both `[B]`, given all parts of the squares."""
+        root, samples = self.rows.objective.root, self.rows.objective.samples
+        parts = parts or [root.new_zeros(1, samples, dtype=wide(root.dtype))]
+        with self.sum.phases.span(NORMS):
+            squares = torch.vstack(
+                [part if part.device == root.device else part.to(root.device) for part in parts]
+            )
+            factors, norms = self.function.factors(squares, group)
+            if self.sample_mask is not None:
+                factors = torch.where(self.sample_mask.to(factors.device), factors, 0)
+        return factors, norms
+
+    def groups(self) -> dict[Group, list[Slot]]:
+        """The parameters that the losses reach, by the group that they are clipped with."""
+        reached = self.rows.objective.reached.values()
+        if self.function.kind != PER_LAYER:
+            return {WHOLE: list(reached)}
+        group_of, found = self.function.groups(self.sum.slots), dict[Group, list[Slot]]()
+        for slot in reached:
+            if slot not in group_of:
+                raise FastDPError(
+                    f"Parameter {slot.name!r} was frozen after the forward pass. Run the forward "
+                    "pass again."
+                )
+            found.setdefault(group_of[slot], []).append(slot)
+        return found
+
+    def over_groups(self, norms: list[Tensor]) -> Tensor:
+        """The norms over all parameters, from those of each group."""
+        if len(norms) == 1:
+            return norms[0]
+        return torch.stack(norms).square().sum(0).sqrt() if norms else self.factors([])[1]
+
+
+def one_pass(clipping: Clipping) -> Tensor:
+    """Holds the sample grads through one backward pass, then clips them and adds them up."""
+    if clipping.function.kind == PER_LAYER:
+        return GroupPass(clipping).run()
+    rows, clipped = clipping.rows, clipping.sum
+    sample_grads = passes.SinglePass(rows, clipped.phases).run()
+    with below_autograd():
+        factors, norms = clipping.factors(clipping.measure(sample_grads))
+        clipped.begin_batch(rows.objective.samples)
+        with clipped.writing(), clipped.phases.span(SUMS):
+            clipped.add(sample_grads, factors)
+    return norms
+
+
+def two_pass(clipping: Clipping) -> Tensor:
+    """Takes the norms in one backward pass and the sums in another, so it holds no sample grad."""
+    rows, clipped = clipping.rows, clipping.sum
+    groups, squares = clipping.groups(), passes.NormPass(rows, clipped.phases).run()
+    clipping.squares.extend(([slot], part) for slot, part in squares.items())
+    found = {
+        group: clipping.factors([squares[slot] for slot in slots if slot in squares], group)
+        for group, slots in groups.items()
+    }
+    norms = clipping.over_groups([norms for _, norms in found.values()])
+    factors: dict[Slot, Tensor] = {}
+    for group, slots in groups.items():
+        own = found[group][0]
+        factors |= dict.fromkeys(slots, torch.where(norms.isfinite(), own, 0))
+    clipped.begin_batch(rows.objective.samples)
+    with clipped.writing():
+        passes.SumPass(rows, clipped, factors, squares).run()
+    return norms
+
+
+class GroupPass(passes.HoldingPass):
+    """Clips each group as soon as autograd has been through it, so it holds one group at a time."""
+
+    def __init__(self, clipping: Clipping) -> None:
+        super().__init__(clipping.rows, clipping.sum.phases)
+        self._clipping, self._groups = clipping, clipping.groups()
+        self._group_of = {slot: group for group, slots in self._groups.items() for slot in slots}
+        self._missing = {group: set(slots) for group, slots in self._groups.items()}
+        self._norms: list[Tensor] = []
+        self._finite: Tensor | None = None
+
+    def arrive(self, parameter_id: int, grad: Tensor | None) -> None:
+        super().arrive(parameter_id, grad)
+        if not self._chains.is_pulling(parameter_id):
+            slot = self.objective.reached[parameter_id]
+            group = self._group_of[slot]
+            self._missing[group].discard(slot)
+            if not self._missing[group]:
+                self._clip(group)
+
+    def _clip(self, group: Group) -> None:
+        clipping, sample_grads = self._clipping, self.sample_grads_of(self._groups.pop(group))
+        if not sample_grads:
+            return
+        with below_autograd(), self.phases.span(SUMS):
+            factors, norms = clipping.factors(clipping.measure(sample_grads), group)
+            self._norms.append(norms)
+            # What a non-finite sample has added to earlier groups stays, within their bounds.
+            finite = norms.isfinite()
+            self._finite = finite if self._finite is None else self._finite & finite
+            clipping.sum.add(sample_grads, torch.where(self._finite, factors, 0))
+
+    def run(self) -> Tensor:
+        self._clipping.sum.begin_batch(self.objective.samples)
+        with self._clipping.sum.writing():
+            self._backward()
+            for group in list(self._groups):
+                self._clip(group)
+        return self._clipping.over_groups(self._norms)

@@ -1,0 +1,1 @@
+"""The autograd functions that stand where a weight meets sample data."""

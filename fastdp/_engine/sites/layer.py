@@ -1,0 +1,121 @@
+"""The site of a linear, conv, embedding or norm layer. A `Rule` gives the layer's arithmetic."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastdp._engine.rows.layouts import Layout, Regular
+from fastdp._engine.sample_grads.base import KeptGrad
+from fastdp._engine.sample_grads.factored import BiasGrad
+from fastdp._engine.sample_grads.shared import Part, in_part
+from fastdp._engine.sites.autocast import cast
+from fastdp._engine.sites.contract import Receiver, describe, enter, lowered_dtype, site_function
+from fastdp._engine.sites.rules import Rule
+from fastdp._torch_compat.tensors import is_view
+
+
+def _deliver(ctx: Any, receiver: Receiver, by_row: Sequence[Any], layout: Layout) -> None:
+    """Hands the pass the sample grads of the weight and the bias, with one gradient a sample."""
+    edges = ctx.next_functions[1:]
+    for edge, sample_grad, part in zip(edges, by_row, ctx.parts, strict=False):
+        if edge[0] is None:
+            continue
+        if not layout.one_row_each:
+            sample_grad = sample_grad.grouped(layout)
+        if isinstance(sample_grad, BiasGrad) and not (ctx.direct and part is None):
+            sample_grad = sample_grad.kept()
+        if part is not None:
+            sample_grad = in_part(sample_grad, part, edge[0].variable.shape)
+        receiver.deliver(edge, sample_grad)
+
+
+def _backward(ctx: Any, grads: Tensor | None, needs: tuple[bool, ...]) -> Tensor | None:
+    """Delivers the sample grads that the pass wants, and returns the input gradient."""
+    receiver, (grads, layout, pulled) = enter(ctx, grads)
+    if pulled is None and (grads is None or (layout is None and not needs[0])):
+        return None
+    x, weight = ctx.saved_tensors
+    if receiver and pulled is not None:
+        # Every sample saw the same input here, so it is a batch of B copies.
+        samples, dtype = len(pulled), x.dtype if x.is_floating_point() else pulled.dtype
+        copies = x.expand(samples, *x.shape).flatten(0, 1)
+        input_grads, *by_row = ctx.rule.backward(
+            pulled.flatten(0, 1).to(dtype), copies, weight, needs
+        )
+        _deliver(ctx, receiver, by_row, Regular(0, samples, 1, len(x)))
+        if needs[0]:
+            sample_grad = KeptGrad(input_grads.reshape(samples, *x.shape))
+            receiver.deliver(ctx.next_functions[0], sample_grad)
+    if grads is None:
+        return None
+    if receiver is None or layout is None:
+        return ctx.rule.backward(grads, x, weight, (needs[0], False, False))[0]
+    if layout.axis:
+        grads, x = grads.movedim(layout.axis, 0), x.movedim(layout.axis, 0)
+    input_grad, *by_row = ctx.rule.backward(grads, x, weight, needs)
+    _deliver(ctx, receiver, by_row, layout)
+    return input_grad.movedim(0, layout.axis) if layout.axis and needs[0] else input_grad
+
+
+# The parts of the weight and of the bias that a site uses. None is the whole.
+Parts = tuple[Part | None, Part | None]
+
+
+@site_function
+class Site(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        rule: Rule,
+        lowered: torch.dtype | None,
+        parts: Parts,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+    ) -> Tensor:
+        ctx.rule, ctx.parts = rule, parts
+        if lowered is not None:
+            weight = cast(weight, parts[0], lowered)
+            bias = None if bias is None else cast(bias, parts[1], lowered)
+        else:
+            if parts[0] is not None:
+                weight = parts[0].of(weight)
+            if parts[1] is not None and bias is not None:
+                bias = parts[1].of(bias)
+        ctx.save_for_backward(x, weight)
+        ctx.set_materialize_grads(False)
+        output = rule.forward(x, weight, bias)
+        # Autograd forbids in-place changes to a view that a custom function returns.
+        return output.detach() if is_view(output) else output
+
+    @staticmethod
+    def backward(ctx: Any, grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        needs = ctx.needs_input_grad[3:]
+        input_grad = _backward(ctx, grads, needs)
+        return None, None, None, input_grad if needs[0] else None, None, None
+
+
+def run_site(
+    channel: int,
+    rule: Rule,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    on_data: bool,
+    parts: Parts = (None, None),
+) -> Tensor:
+    """Returns `rule.forward(x, weight, bias)`, with a site as its autograd node."""
+    lowered = lowered_dtype(x, weight) if rule.follows_autocast else None
+    output = Site.apply(rule, lowered, parts, x if lowered is None else x.to(lowered), weight, bias)
+    row_axes = rule.row_axes(output.dim())
+    return describe(
+        output,
+        channel,
+        type(rule),
+        (weight, bias),
+        row_axes=row_axes,
+        on_data=on_data,
+        first_weight=1,
+    )

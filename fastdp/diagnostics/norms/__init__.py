@@ -1,0 +1,1 @@
+"""Per-sample gradients and their norms: statistics, reports and the monitor."""

@@ -1,0 +1,1 @@
+"""`fastdp.profile`: time and memory by phase and by layer."""

@@ -1,0 +1,1 @@
+"""`fastdp.verify`: the comparison with a loop, and the search for coupled samples."""

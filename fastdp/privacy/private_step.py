@@ -1,0 +1,217 @@
+"""From the clipped sum to the noisy gradient: check, agree, account, and then release."""
+
+import functools
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from fastdp._distributed.agreement import Agreement
+from fastdp._distributed.collectives import Ranks, digest
+from fastdp._distributed.topology import Topology
+from fastdp._engine.hooks import weakly
+from fastdp._engine.unclipped_count import UnclippedCount
+from fastdp._torch_compat.tensors import foreach_div_
+from fastdp.clipper import Clipper, topology_of
+from fastdp.errors import FastDPError
+from fastdp.ops.checks import positive
+from fastdp.privacy.adaptive import AdaptiveBound
+from fastdp.privacy.ledger import Ledger
+from fastdp.privacy.mechanism import add_gaussian_noise_
+
+
+def _checked_adaptive(adaptive: AdaptiveBound | None, topology: Topology) -> AdaptiveBound | None:
+    if not isinstance(adaptive, AdaptiveBound | None):
+        raise TypeError(f"adaptive must be a fastdp.AdaptiveBound, not {type(adaptive).__name__}")
+    if topology.sum.has_adaptive_bound:
+        return adaptive or AdaptiveBound()
+    if adaptive is not None:
+        raise ValueError('adaptive needs a Clipper with clipping="adaptive"')
+    return None
+
+
+class PrivateStep:
+    """What a `DPOptimizer` does before its inner optimizer steps.
+
+    Attributes:
+        steps: How many times noise has been drawn. With a seed, it selects the next noise.
+        noise_draws: The noise is the sum of this many Gaussians.
+        ledger: Ties each step to one draw of a loader, if the steps are accounted.
+    """
+
+    def __init__(
+        self,
+        inner: Optimizer,
+        clipper: Clipper,
+        seed: int | None,
+        adaptive: AdaptiveBound | None,
+        process_group: Any,
+    ) -> None:
+        self._inner, self._clipper, self._seed = inner, clipper, seed
+        self._topology = topology_of(clipper)
+        self.sum = self._topology.sum
+        self.adaptive = _checked_adaptive(adaptive, self._topology)
+        self.agreement = Agreement(self._topology, process_group)
+        self.steps, self.noise_draws = 0, 1
+        self.ledger: Ledger | None = None
+        self.count: UnclippedCount | None = None
+
+    def start(self) -> None:
+        """Checks the parameters, and takes part in each backward call from now on."""
+        self.sum.refresh()
+        self._check_all_clipped()
+        self.sum.reset_sensitivity()
+        # Weakly, so that an optimizer which was dropped no longer has a say in backward.
+        self.sum.hooks.sample_mask.register(weakly(self._padding))
+        self.sum.hooks.before_writing.register(weakly(self._before_writing))
+        if self.adaptive is not None:
+            bound = functools.partial(getattr, self._clipper, "max_grad_norm")
+            self.count = UnclippedCount(self.sum, bound)
+
+    def use_ledger(self, ledger: Ledger) -> None:
+        """Accounts each step from now on, and refuses a direct step of the inner optimizer."""
+        if self.ledger is None:
+            self._inner.register_step_pre_hook(weakly(self._refuse_direct_step))
+        self.ledger = ledger
+
+    def make_noisy_gradient(self, noise_multiplier: float, expected_batch_size: float) -> bool:
+        """Turns the sum in `.grad` into the noisy gradient, and returns True.
+
+        If more physical batches of the draw are to come, it sets the sum aside and returns False.
+        """
+        ledger = self.ledger
+        ranks = self.agreement.ranks(None if ledger is None else ledger.ranks)
+        try:
+            if ledger is not None and not ledger.before_step():
+                return False
+            sigma = positive("noise_multiplier", noise_multiplier, or_zero=True)
+            divisor = positive("expected_batch_size", expected_batch_size)
+            self._check(ranks, sigma, divisor)
+        except Exception:
+            self.agreement.refuse(ranks)
+            raise
+        sensitivity = self._agreed_sensitivity(ranks, sigma, divisor)
+        if ledger is not None:
+            # Before the noise, so that nothing is ever released without being accounted.
+            ledger.account_draw(sigma)
+            if self._seed is not None:
+                # A run that resumed without the optimizer's state must not repeat its noise.
+                self.steps = max(self.steps, len(ledger.accountant) - 1)
+        if self.adaptive is None:
+            self._release(ranks, sensitivity, sigma, divisor, [])
+        else:
+            self._release_and_adapt(ranks, sensitivity, sigma, divisor)
+        return True
+
+    def _release(
+        self, ranks: Ranks, sensitivity: float, sigma: float, divisor: float, extra: list[Tensor]
+    ) -> None:
+        """Adds noise to the sum and to `extra`, and adds them up over the ranks."""
+
+        def add_noise(totals: dict[Any, Tensor]) -> None:
+            # Counted first, so that a step which fails halfway does not lend its noise to the next.
+            step, self.steps = self.steps, self.steps + 1
+            shares = self._topology.shares(totals, ranks, self._seed)
+            shares[-1].sums.extend(extra)
+            for sums, holders, seed in shares:
+                if not sums:
+                    continue
+                # Only one holder draws noise, so that all end with the very same values.
+                if holders.index == 0:
+                    add_gaussian_noise_(
+                        sums,
+                        sensitivity=sensitivity,
+                        noise_multiplier=sigma,
+                        divisor=divisor,
+                        seed=seed,
+                        step=step,
+                        draws=self.noise_draws,
+                    )
+                else:
+                    foreach_div_(sums, divisor)
+                holders.sum_(sums)
+
+        self.sum.release(add_noise)
+
+    def _release_and_adapt(
+        self, ranks: Ranks, sensitivity: float, sigma: float, divisor: float
+    ) -> None:
+        """Also releases the count of unclipped samples, and moves the bound by it."""
+        assert self.adaptive is not None and self.count is not None
+        gradient_sigma, count_std = self.adaptive.split(sigma, divisor)
+        # The count shares the gradients' draw, in units that give it its own standard deviation.
+        unit = gradient_sigma * sensitivity / count_std or 1.0
+        first = next((slot for slot in self.sum.slots if slot.stored.requires_grad), None)
+        counts = [] if first is None else [self.count.take(first.parameter.device) * unit]
+        self._release(ranks, sensitivity, gradient_sigma, divisor, counts)
+        for count in counts:
+            fraction, bound = count.item() / unit + 0.5, self._clipper.max_grad_norm
+            self._clipper.max_grad_norm = self.adaptive.next_bound(bound, fraction)
+
+    def _agreed_sensitivity(self, ranks: Ranks, sigma: float, divisor: float) -> float:
+        """The largest sensitivity on any rank. It refuses ranks that differ in their settings."""
+        if ranks.size == 1 and not self._topology.is_sharded:
+            return self.sum.sensitivity
+        sensitivity, common_run = self.agreement.agree(
+            ranks,
+            sensitivity=self.sum.sensitivity,
+            noise_multiplier=sigma,
+            expected_batch_size=divisor,
+            steps=self.steps,
+            adaptive=digest(self.adaptive),
+            **({} if self.ledger is None else self.ledger.facts()),
+        )
+        if self.ledger is not None and common_run is not None:
+            self.ledger.join_run(common_run)
+        return sensitivity
+
+    def _check(self, ranks: Ranks, sigma: float, divisor: float) -> None:
+        """Raises if this rank has a reason to refuse the step."""
+        self.sum.refresh()
+        if self.ledger is not None and self.ledger.ranks != ranks:
+            raise FastDPError(
+                f"The step is taken by {ranks}, but the loader dealt its records to "
+                f"{self.ledger.ranks}, so they were not sampled at its rate. Give the loader "
+                "the same process_group, and iterate it only once that group exists."
+            )
+        optimized = self._check_all_clipped()
+        for slot in self.sum.slots:
+            if slot.stored.requires_grad and id(slot.stored) not in optimized:
+                raise FastDPError(
+                    f"Parameter {slot.name!r} is trainable but not in the optimizer, so it would "
+                    "not train. Freeze it, or add it with optimizer.add_param_group()."
+                )
+        self.sum.check()
+        if self.adaptive is not None:
+            self.adaptive.split(sigma, divisor)
+
+    def _check_all_clipped(self) -> set[int]:
+        """Raises if the inner optimizer could move an unclipped parameter. Returns its ids."""
+        ids, clipped = set(), {id(slot.stored) for slot in self.sum.slots}
+        for index, group in enumerate(self._inner.param_groups):
+            for parameter in group["params"]:
+                ids.add(id(parameter))
+                if id(parameter) not in clipped and (
+                    parameter.requires_grad or parameter.grad is not None
+                ):
+                    raise FastDPError(
+                        f"The optimizer's group {index} holds a parameter of shape "
+                        f"{list(parameter.shape)} that is not in the clipper's model, so it would "
+                        "train without clipping. Build the optimizer from model.parameters()."
+                    )
+        return ids
+
+    def _padding(self) -> Tensor | None:
+        return None if self.ledger is None else self.ledger.sample_mask
+
+    def _before_writing(self, samples: int) -> None:
+        if self.ledger is not None:
+            self.ledger.before_backward(samples)
+
+    def _refuse_direct_step(self, *_: Any) -> None:
+        if self.sum.is_attached and not self.sum.is_being_applied:
+            raise FastDPError(
+                "The inner optimizer was stepped directly, which adds no noise and is not "
+                "accounted. Call step() on the DPOptimizer: the one that make_private returned, or "
+                "that the trainer passes to its hooks."
+            )
