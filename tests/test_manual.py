@@ -8,7 +8,8 @@ import pytest
 import fastdp
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+TREES = ("fastdp", "tests", "benchmarks", "csrc")
 
 
 def snippets(page):
@@ -21,6 +22,7 @@ def anchors(page):
 
 
 # Those of distributed.md need several processes: tests/distributed runs them.
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if snippets(p) and p.stem != "distributed"], ids=lambda p: p.stem
 )
@@ -38,6 +40,14 @@ def test_links_lead_somewhere(page):
         target = page.parent / path if path else page
         assert target.exists(), path
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+@pytest.mark.parametrize("page", ["CONTRIBUTING.md", "docs/design.md"])
+def test_the_files_that_a_map_of_the_code_names_exist(page):
+    paths = re.findall(r"`(\w+/[\w/]*(?:\.py)?)`", (ROOT / page).read_text())
+    known = [f"{path}{'/' * path.is_dir()}" for top in TREES for path in (ROOT / top).rglob("*")]
+    known += [f"{ROOT / top}/" for top in TREES]
+    assert paths and [p for p in paths if not any(one.endswith(f"/{p}") for one in known)] == []
 
 
 def test_every_public_name_is_listed():
