@@ -1,14 +1,19 @@
 """`fastdp.Clipper`: per-sample gradient clipping for a model."""
 
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 from torch import Tensor, nn
 
+from fastdp import _old_pickles
 from fastdp._clipper_core import ClipperCore, Settings
 from fastdp._distributed.topology import Topology
 from fastdp._engine.clip_functions import Bounds
 from fastdp._engine.sample_grads.routes import Plan, PlanEntry
+from fastdp.errors import FastDPError
 from fastdp.ops.checks import positive
+
+_old_pickles.register()
 
 
 class Clipper:
@@ -53,6 +58,10 @@ class Clipper:
         tensor([[0.6000, 1.3000]])
     """
 
+    _own_core: ClipperCore | None = None
+    # A pickle of release 0.1.0 looks this method up. The rest of its state is dropped too.
+    _mark_outputs = None
+
     def __init__(
         self,
         model: nn.Module,
@@ -68,8 +77,24 @@ class Clipper:
         settings = Settings(
             max_grad_norm, clipping, schedule, loss_reduction, loss_scale, routes, extra_parameters
         )
-        # Each object that stands for a clipper has this attribute. It is internal to fastdp.
-        self.__fastdp_core__ = self._core = ClipperCore(model, settings)
+        self._own_core = ClipperCore(model, settings)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leaves the core out, so that a model that holds its clipper can be copied or pickled."""
+        return {**vars(self), "_own_core": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_own_core" in state:
+            vars(self).update(state)
+
+    @property
+    def _core(self) -> ClipperCore:
+        if self._own_core is None:
+            raise FastDPError("A copy or pickle of a Clipper has no model. Make a new Clipper.")
+        return self._own_core
+
+    # Each object that stands for a clipper has this attribute. It is internal to fastdp.
+    __fastdp_core__ = _core
 
     @property
     def max_grad_norm(self) -> float:
@@ -109,7 +134,8 @@ class Clipper:
 
     def remove(self) -> None:
         """Detaches the clipper. The model's layers are ordinary ones again."""
-        self._core.remove()
+        if self._own_core is not None:
+            self._own_core.remove()
 
 
 def topology_of(clipper: Clipper) -> Topology:

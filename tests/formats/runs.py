@@ -99,7 +99,17 @@ def trainer(folder, steps):
     )
 
 
+def model_that_holds_its_clipper():
+    """Release 0.1.0 could pickle it until its first backward."""
+    model = nn.Linear(2, 1)
+    model.load_state_dict({"weight": torch.tensor([[1.0, 2.0]]), "bias": torch.tensor([3.0])})
+    extra = torch.ones(1, requires_grad=True)
+    model.clipper = fastdp.Clipper(model, 1.0, clipping="per_layer", extra_parameters=[extra])
+    return model
+
+
 def write(folder):
+    torch.save(model_that_holds_its_clipper(), folder / "model_with_clipper.pt")
     engine, model, optimizer, loader = private_run()
     train(model, optimizer, loader)
     scheduler = ExponentialNoise(optimizer, gamma=0.5)

@@ -1,5 +1,6 @@
 """What release 0.1.0 saved opens whole, and training goes on from it."""
 
+import copy
 import json
 import pickle
 import shutil
@@ -46,6 +47,22 @@ def test_a_pickled_model_is_an_ordinary_one_and_takes_a_new_clipper(name):
     clipper = fastdp.Clipper(model, 1e9)
     clipper.backward(nn.functional.cross_entropy(model(ids), labels, reduction="none"))
     torch.testing.assert_close([parameter.grad for parameter in trainable], ordinary)
+
+
+@pytest.mark.parametrize("source", ["release", "pickle", "deepcopy"])
+def test_a_model_that_holds_its_clipper(source):
+    x, model = torch.tensor([[1.0, 1.0]]), runs.model_that_holds_its_clipper()
+    model.clipper.backward(model(x))
+    if source == "release":
+        model = torch.load(SAVED / "model_with_clipper.pt", weights_only=False)
+    model = copy.deepcopy(model) if source == "deepcopy" else pickle.loads(pickle.dumps(model))
+    assert model(x).item() == 6
+    with pytest.raises(fastdp.FastDPError, match="Make a new Clipper"):
+        model.clipper.backward(model(x))
+    model.clipper.remove()
+    model.zero_grad()
+    fastdp.Clipper(model, 3**0.5 / 2).backward(model(x))
+    torch.testing.assert_close(model.weight.grad, x / 2)
 
 
 def test_the_engines_checkpoint():
