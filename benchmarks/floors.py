@@ -35,6 +35,11 @@ def _flops(kernel: str, arguments: signatures.Arguments) -> int:
     if layers := signatures.layers(arguments):
         each = kernel.replace("grouped", "linear")
         return sum(_flops(each, {"a": a, "g": g}) for a, g in layers)
+    if kernel.startswith("segment"):
+        (_, T, d), p = arguments["a"].shape, arguments["g"].shape[2]
+        lengths = [T * length for length in arguments["bounds"].diff().tolist()]
+        ghost_rows = arguments.get("ghost_rows", 0)
+        return sum(n * ((n + 1) * (d + p) if n <= ghost_rows else 2 * d * p) for n in lengths)
     if kernel.startswith("linear"):
         (matrices, T, d), p = arguments["a"].shape, arguments["g"].shape[2]
     elif kernel.startswith("conv") and kernel != "conv_rows":

@@ -47,6 +47,8 @@ def gpu_sweep(dtype: torch.dtype) -> list[Call]:
         *calls.linear(dtype, 16, 1024, 768, 3072),
         *calls.linear(dtype, 8, 1024, 768, 50_257),
         *calls.linear(dtype, 8, 2048, 2048, 16),
+        *calls.segments(dtype, 16_384, 1, 768, 3072, 32),
+        *calls.segments(dtype, 65_536, 1, 2048, 768, 128),
         *calls.grouped(dtype, 128, _block(128, 768) * 4),
         *calls.grouped(dtype, 128, _block(197, 768) * 2),
         *calls.grouped(dtype, 128, [(49, 512, 2048), (49, 2048, 512), (49, 4608, 512)] * 2),
@@ -71,6 +73,8 @@ def cpu_sweep(dtype: torch.dtype) -> list[Call]:
         *calls.linear(dtype, 64, 1, 784, 256),
         *calls.linear(dtype, 16, 64, 512, 2048),
         *calls.linear(dtype, 4, 1024, 256, 1024),
+        *calls.segments(dtype, 1024, 1, 256, 1024, 16),
+        *calls.segments(dtype, 4096, 1, 256, 128, 64),
         *calls.grouped(dtype, 16, _block(64, 256)),
         *calls.conv(dtype, (256, 1, 28, 28), 16, 8, stride=2, padding=3),
         *calls.conv(dtype, (32, 64, 16, 16), 64, 3, padding=1),
@@ -85,6 +89,7 @@ def cpu_sweep(dtype: torch.dtype) -> list[Call]:
 def toy_sweep(dtype: torch.dtype) -> list[Call]:
     return [
         *calls.linear(dtype, 4, 5, 24, 17),
+        *calls.segments(dtype, 12, 2, 24, 17, 3),
         *calls.grouped(dtype, 4, _block(5, 8)),
         *calls.conv(dtype, (4, 3, 6, 6), 4, 3),
         *calls.embedding(dtype, 4, 5, 8, 30),

@@ -25,6 +25,7 @@ using Sizes = std::vector<int64_t>;
 using Triple = std::array<int64_t, 3>;
 using PyData = std::tuple<Address, int>;
 using PyRows = std::tuple<Address, int, Triple, Triple>;
+using PySegments = std::tuple<PyRows, PyRows, Address, Address, int64_t>;
 using PyGeometry = std::tuple<Sizes, Sizes, Sizes, Sizes, int64_t>;
 using PyConv = std::tuple<PyData, Sizes, Sizes, PyRows, Sizes, PyGeometry>;
 using Target = std::tuple<int, Address, int>;
@@ -79,6 +80,29 @@ void linear_clipped_sum(Target target, PyRows a, PyRows g, Address factors, Addr
   const LinearSumJob job{rows(a),         rows(g),     shape[0],  shape[1],
                          floats(factors), floats(sum), accumulate};
   run(job, target, cpu::kernels().linear_clipped_sum, nullptr);
+}
+
+// The indices are on the host, and are checked here, since Python would take far longer.
+Segments segments(const PySegments& given) {
+  const auto& [a, g, order, bounds, S] = given;
+  const Triple& shape = std::get<2>(a);
+  const auto indices = [](Address address) { return reinterpret_cast<const int64_t*>(address); };
+  const Segments x{rows(a), rows(g), shape[1], S, indices(order), indices(bounds)};
+  bool inside = x.bounds[0] >= 0 && x.bounds[S] <= shape[0];
+  for (int64_t s = 0; s < S; ++s) inside &= x.bounds[s] <= x.bounds[s + 1];
+  for (int64_t k = 0; k < shape[0]; ++k) inside &= x.order[k] >= 0 && x.order[k] < shape[0];
+  if (!inside) throw std::invalid_argument("a segment reaches beyond the rows");
+  return x;
+}
+
+void segment_norms(Target target, const PySegments& given, int64_t ghost_rows, Address norms) {
+  const SegmentNormsJob job{segments(given), ghost_rows, floats(norms)};
+  run(job, target, cpu::kernels().segment_norms, nullptr);
+}
+
+void segment_products(Target target, const PySegments& given, Address factors, Address products) {
+  const SegmentProductsJob job{segments(given), floats(factors), floats(products)};
+  run(job, target, cpu::kernels().segment_products, nullptr);
 }
 
 void kept_norms(Target target, const Addresses& grads, int dtype, const Sizes& sizes, int64_t B,
@@ -196,6 +220,8 @@ PYBIND11_MODULE(_C, module) {
   module.def("why_cuda_unusable", why_cuda_unusable);
   module.def("linear_ghost_norms", linear_ghost_norms);
   module.def("linear_clipped_sum", linear_clipped_sum);
+  module.def("segment_norms", segment_norms);
+  module.def("segment_products", segment_products);
   module.def("kept_norms", kept_norms);
   module.def("kept_clipped_sums", kept_clipped_sums);
   module.def("clip_factors", clip_factors);

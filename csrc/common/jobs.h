@@ -27,6 +27,25 @@ struct LinearSumJob {
   bool accumulate;
 };
 
+// a [n,T,d] and g [n,T,p]. Segment s has the indices order[bounds[s]] to order[bounds[s+1] - 1].
+struct Segments {
+  Rows a, g;
+  int64_t T, S;
+  const int64_t *order, *bounds;
+};
+
+struct SegmentNormsJob {
+  Segments segments;
+  int64_t ghost_rows;
+  float* norms;  // [S]
+};
+
+struct SegmentProductsJob {
+  Segments segments;
+  const float* factors;  // [n], or null for ones
+  float* products;       // [S, p, d]
+};
+
 // Contiguous per-sample gradients [B, size], and where their clipped sum goes, if one is wanted.
 struct Kept {
   Data grads;

@@ -9,6 +9,7 @@
 #include "cpu/linear_sum.h"
 #include "cpu/noise.h"
 #include "cpu/normalization.h"
+#include "cpu/segments.h"
 
 #define FASTDP_TABLE_NAMED(isa) const Kernels kernels_##isa = table(#isa)
 #define FASTDP_TABLE(isa) FASTDP_TABLE_NAMED(isa)
@@ -27,7 +28,9 @@ static constexpr Kernels table(const char* isa) {
           conv_sample_grads,
           conv_ghost_norms,
           conv_clipped_sum,
-          linear_clipped_sum};
+          linear_clipped_sum,
+          segment_norms,
+          segment_products};
 }
 
 FASTDP_TABLE(FASTDP_ISA);

@@ -107,16 +107,20 @@ inline void sum_range(const LinearSumJob& job, const LiveRow* rows, int64_t coun
   }
 }
 
-void linear_clipped_sum(const LinearSumJob& job, int threads) {
-  const int64_t d = job.a.width, p = job.g.width;
-  const Scratch<LiveRow> rows(job.B * job.T);
-  int64_t count = 0;
-  for (int64_t i = 0; i < job.B; ++i) {
-    for (int64_t t = 0; job.factors[i] != 0 && t < job.T; ++t) {
-      rows[count++] = {i * job.a.sample_stride + t * job.a.row_stride,
-                       i * job.g.sample_stride + t * job.g.row_stride, job.factors[i]};
-    }
+// Lists the T rows of index i unless its factor is zero, and returns how many it has listed.
+inline int64_t list_live_rows(const Rows& a, const Rows& g, int64_t i, int64_t T, float factor,
+                              LiveRow* rows) {
+  if (factor == 0) return 0;
+  for (int64_t t = 0; t < T; ++t) {
+    rows[t] = {i * a.sample_stride + t * a.row_stride, i * g.sample_stride + t * g.row_stride,
+               factor};
   }
+  return T;
+}
+
+// The sum over the listed rows. The job's B, T and factors are not read.
+inline void sum_rows(const LinearSumJob& job, const LiveRow* rows, int64_t count, int threads) {
+  const int64_t d = job.a.width, p = job.g.width;
   if (!count) {
     if (!job.accumulate) memset(job.sum, 0, p * d * sizeof(float));
     return;
@@ -128,6 +132,14 @@ void linear_clipped_sum(const LinearSumJob& job, int threads) {
     const Range own{begin * kUnit, lesser(end * kUnit, length)};
     sum_range(job, rows, count, p >= d ? own : Range{0, p}, p >= d ? Range{0, d} : own);
   });
+}
+
+void linear_clipped_sum(const LinearSumJob& job, int threads) {
+  const Scratch<LiveRow> rows(job.B * job.T);
+  int64_t count = 0;
+  for (int64_t i = 0; i < job.B; ++i)
+    count += list_live_rows(job.a, job.g, i, job.T, job.factors[i], rows + count);
+  sum_rows(job, rows, count, threads);
 }
 
 }  // namespace

@@ -58,6 +58,17 @@ def linear(dtype: torch.dtype, B: int, T: int, d: int, p: int, odd: bool = False
     )
 
 
+def segments(dtype: torch.dtype, n: int, T: int, d: int, p: int, count: int) -> list[Call]:
+    """Returns the calls for `count` segments of n indices with T rows each."""
+    a, g = _meta(n, T, d, dtype=dtype), _meta(n, T, p, dtype=dtype)
+    rows = a, g, _meta(n, dtype=torch.int64), _meta(count + 1, dtype=torch.int64)
+    return _labelled(
+        f"n={n} T={T} d={d} p={p} S={count}",
+        segment_norms=(*rows, 2 * d * p // (d + p)),
+        segment_products=(*rows, _meta(n)),
+    )
+
+
 def grouped(
     dtype: torch.dtype, B: int, layers: Sequence[tuple[int, int, int]], add: bool = False
 ) -> list[Call]:

@@ -32,6 +32,8 @@ def cases(dtype: torch.dtype) -> list[Call]:
         *calls.linear(dtype, 4, 6, 1100, 24, odd=True),
         *calls.linear(dtype, 4, 64, 64, 128),
         *calls.linear(dtype, 5, 75, 67, 35, odd=True),
+        *calls.segments(dtype, 70, 1, 50, 35, 9),
+        *calls.segments(dtype, 12, 7, 72, 67, 3),
         *calls.grouped(dtype, 4, [(128, 64, 136), (20, 35, 8), (1, 24, 3)]),
         *calls.grouped(dtype, 5, [(150, 72, 67), (6, 8, 264)], add=True),
         *calls.grouped(dtype, 9, [(2, 40, 16)]),

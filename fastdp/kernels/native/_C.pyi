@@ -8,6 +8,7 @@ _Ints: TypeAlias = Sequence[int]
 _Target: TypeAlias = tuple[int, int, int]  # CUDA device or -1, stream, CPU threads
 _Data: TypeAlias = tuple[int, int]  # address, dtype
 _Rows: TypeAlias = tuple[int, int, _Ints, _Ints]  # address, dtype, three sizes, three strides
+_Segments: TypeAlias = tuple[_Rows, _Rows, int, int, int]  # a, g, order, bounds, segments
 # The input with its shape and strides, the output gradients [B,P,T] and their shape before that.
 _Conv: TypeAlias = tuple[_Data, _Ints, _Ints, _Rows, _Ints, ConvGeometry]
 
@@ -22,6 +23,8 @@ def linear_ghost_norms(target: _Target, a: _Rows, g: _Rows, norms: int, /) -> No
 def linear_clipped_sum(
     target: _Target, a: _Rows, g: _Rows, factors: int, total: int, accumulate: bool, /
 ) -> None: ...
+def segment_norms(target: _Target, rows: _Segments, ghost_rows: int, norms: int, /) -> None: ...
+def segment_products(target: _Target, rows: _Segments, factors: int, products: int, /) -> None: ...
 def kept_norms(
     target: _Target, grads: _Ints, dtype: int, sizes: _Ints, samples: int, norms: int, /
 ) -> None: ...

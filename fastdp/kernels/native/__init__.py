@@ -5,7 +5,7 @@ Each function has the signature and the meaning of the reference function of the
 
 from fastdp.kernels import layer_by_layer
 from fastdp.kernels.kernel import Kernel
-from fastdp.kernels.native import conv, kept, linear, noise, normalization
+from fastdp.kernels.native import conv, kept, linear, noise, normalization, segments
 from fastdp.kernels.native.extension import describe, has_cuda, why_missing
 
 __all__ = ["CUDA_KERNELS", "KERNELS", "describe", "has_cuda", "why_missing"]
@@ -13,6 +13,8 @@ __all__ = ["CUDA_KERNELS", "KERNELS", "describe", "has_cuda", "why_missing"]
 KERNELS: dict[str, Kernel] = {
     "linear_ghost_norms": Kernel(linear.linear_ghost_norms, linear.accepts_ghost),
     "linear_clipped_sum": Kernel(linear.linear_clipped_sum, linear.accepts_sum),
+    "segment_norms": Kernel(segments.segment_norms, segments.accepts),
+    "segment_products": Kernel(segments.segment_products, segments.accepts),
     "conv_ghost_norms": Kernel(conv.conv_ghost_norms, conv.accepts_ghost),
     "conv_sample_grads": Kernel(conv.conv_sample_grads, conv.accepts_conv),
     "conv_clipped_sum": Kernel(conv.conv_clipped_sum, conv.accepts_sum),

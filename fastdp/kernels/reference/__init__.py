@@ -2,7 +2,7 @@
 
 from fastdp.kernels import layer_by_layer
 from fastdp.kernels.kernel import Kernel
-from fastdp.kernels.reference import conv, embedding, kept, linear, noise, normalization
+from fastdp.kernels.reference import conv, embedding, kept, linear, noise, normalization, segments
 from fastdp.kernels.reference.precision import in_full_precision
 
 _WITH_MATRIX_PRODUCTS = (
@@ -11,6 +11,8 @@ _WITH_MATRIX_PRODUCTS = (
     linear.linear_sample_grads,
     linear.linear_kept_grads,
     linear.linear_clipped_sum,
+    segments.segment_norms,
+    segments.segment_products,
     conv.conv_ghost_norms,
     conv.conv_sample_grads,
     conv.conv_kept_grads,

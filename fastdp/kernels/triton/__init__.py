@@ -22,6 +22,7 @@ from fastdp.kernels.triton import (
     noise,
     normalization,
     patches,
+    segments,
 )
 from fastdp.kernels.triton.configs import LONGEST_AXIS, has_large_tiles, packs_samples
 from fastdp.kernels.triton.launch import architecture
@@ -72,6 +73,10 @@ _OTHERS = (
 KERNELS: dict[str, Kernel] = {
     **{run.__name__: Kernel(run, _factored) for run in _FACTORED},
     **{run.__name__: Kernel(run, _supported) for run in _OTHERS},
+    **{
+        run.__name__: Kernel(run, lambda *args: _factored(*args) and segments.fits(*args[:2]))
+        for run in (segments.segment_norms, segments.segment_products)
+    },
     "conv_rows": Kernel(
         patches.conv_rows, lambda *args: _factored(*args) and patches.accepts_rows(*args)
     ),

@@ -33,6 +33,15 @@ def _linear(dtype: torch.dtype, T: int, d: int, p: int) -> Iterator[Call]:
         yield "linear_stream_norms", label, (a, g, mask)
 
 
+def _segments(dtype: torch.dtype, T: int, d: int, p: int) -> Iterator[Call]:
+    rows = meta(dtype, 512, T, d), meta(dtype, 512, T, p), meta(torch.int64, 512)
+    args, label = (*rows, meta(torch.int64, _B + 1)), f"T={T} d={d} p={p}"
+    yield "segment_norms", label, (*args, 100)
+    yield "segment_products", label, (*args, meta(torch.float, 512))
+    if p == ODD:
+        yield "segment_products", f"{label} kept", (*args, None)
+
+
 def _conv(
     dtype: torch.dtype, channels: int, size: tuple[int, ...], last: bool = False, groups: int = 1
 ) -> list[Call]:
@@ -90,6 +99,7 @@ def _with_matrix_products(dtype: torch.dtype) -> Iterator[Call]:
     for T in (1, 16, 512):
         yield from _linear(dtype, T, 768, ODD)
     yield from _linear(dtype, 512, 768, 3072)
+    yield from _segments(dtype, 1, 768, ODD)
     yield from _conv(dtype, ODD, (101,))
     yield from _conv(dtype, 64, (14, 14), last=True)
     yield from _conv(dtype, 35, (5, 7, 9))
@@ -121,6 +131,7 @@ def _common(dtype: torch.dtype) -> Iterator[Call]:
     """Every kernel at an ordinary size."""
     yield from _linear(dtype, 1, 768, 3072)
     yield from _linear(dtype, 512, 768, 3072)
+    yield from _segments(dtype, 16, 768, 3072)
     yield from _grouped(dtype, 197, 768, 3072)
     yield from _conv(dtype, 64, (14, 14))
     yield from _patches(dtype, 64, (14, 14), last=False)
@@ -134,6 +145,7 @@ def _sizes_of_one(dtype: torch.dtype) -> Iterator[Call]:
     """Yields calls with sizes of 1, which the compiler, unlike the interpreter, makes constants."""
     yield from _linear(dtype, 1, 1, 1)
     yield from _linear(dtype, 16, 1, 1)
+    yield from _segments(dtype, 1, 1, 1)
     yield from _conv(dtype, 1, (1,))
     yield from _patches(dtype, 1, (1,), last=False)
     yield _row_norm(dtype, 1)

@@ -74,7 +74,8 @@ class Layer(NamedTuple):
         return {"AXES": self.axes, "CHANNELS_LAST": self.channels_last, "PRECISION": precision}
 
 
-def _gram_error(layer: Layer) -> float:
+def gram_error(layer: Layer) -> float:
+    """The worst relative error of a product of two Grams' entries."""
     roundings = numerics.gram_roundings(layer.d) + numerics.gram_roundings(layer.p)
     if layer.half:
         # Tensor cores truncate as they add, which loses twice what rounding does.
@@ -85,11 +86,11 @@ def _gram_error(layer: Layer) -> float:
     return roundings * numerics.unit_roundoff(torch.float32)
 
 
-def _with_margins(layer: Layer, squares: Tensor, magnitudes: Tensor, gram_error: float) -> Tensor:
+def _with_margins(layer: Layer, squares: Tensor, magnitudes: Tensor, error: float) -> Tensor:
     out = layer.empty(len(squares))
     launch(
         "norms.add_margins", len(out), layer.device, squares, magnitudes, out,
-        squares.shape[1], magnitudes.shape[1], layer.T, gram_error, num_warps=1,
+        squares.shape[1], magnitudes.shape[1], layer.T, error, num_warps=1,
     )  # fmt: skip
     return out if layer.groups == 1 else out.view(layer.B, -1).sum(1)
 
@@ -98,7 +99,7 @@ def _single_row_norms(layer: Layer) -> Tensor:
     out = layer.empty(layer.B)
     launch(
         "norms.single_rows", layer.B, layer.device, layer.a, layer.g, out, layer.d, layer.p,
-        *layer.floors, _gram_error(layer), DEPTH=1024, ALIGNED=layer.aligned,
+        *layer.floors, gram_error(layer), DEPTH=1024, ALIGNED=layer.aligned,
     )  # fmt: skip
     return out
 
@@ -114,7 +115,7 @@ def ghost_norms(layer: Layer) -> Tensor:
         squares, magnitudes, layer.T, layer.d, layer.p, layer.groups, *layer.floors,
         **layer.options(), TILE=tiles.height, **tiles.schedule,
     )  # fmt: skip
-    return _with_margins(layer, squares, magnitudes, _gram_error(layer))
+    return _with_margins(layer, squares, magnitudes, gram_error(layer))
 
 
 def _tile_squares(layer: Layer, grads: Tensor | None, mask: Tensor | None) -> Tensor:

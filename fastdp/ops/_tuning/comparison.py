@@ -1,5 +1,6 @@
 """Compares a kernel with the reference in float64, on arguments from `synthetic`."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -27,6 +28,7 @@ _NOISE = 5e-4
 _FACTORED_NORMS = (
     "linear_ghost_norms",
     "linear_stream_norms",
+    "segment_norms",
     "grouped_ghost_norms",
     "conv_ghost_norms",
     "embedding_norms",
@@ -71,6 +73,14 @@ def _margin(kernel: str, arguments: Arguments, squares: Tensor) -> Tensor:
         if "out_a" in arguments:
             s = s + (arguments["out_a"].norm(dim=2) * arguments["out_g"].norm(dim=2)).sum(1)
         return base * s * s
+    if "bounds" in arguments:
+        a, order, bounds = arguments["a"], arguments["order"], arguments["bounds"].tolist()
+        margins = squares.new_zeros(len(squares))
+        for s, (start, stop) in enumerate(itertools.pairwise(bounds)):
+            own_a, own_g = (x[order[start:stop]].flatten(0, 1)[None] for x in (a, g))
+            route = "ghost" if own_a.shape[1] <= arguments["ghost_rows"] else "stream"
+            margins[s] = _margin(route, {"a": own_a, "g": own_g}, squares[s])
+        return margins
     if geometry := arguments.get("geometry"):
         x = arguments["x"].unflatten(1, (geometry.groups, -1))
         a_norms = patches(x.square().sum(2), geometry).sum(3).sqrt()
@@ -93,6 +103,8 @@ def _margin(kernel: str, arguments: Arguments, squares: Tensor) -> Tensor:
 def _tolerance(kernel: str, arguments: Arguments) -> float:
     if layers := signatures.layers(arguments):
         return _FP32 + max(g.shape[1] for _, g in layers) * _EACH_ROW
+    if kernel == "segment_products":
+        return _FP32 + arguments["g"].shape[:2].numel() * _EACH_ROW
     if not kernel.startswith(("linear", "conv")):
         return _NOISE if kernel == "add_noise" else _FP32
     g = arguments["g"]

@@ -98,6 +98,8 @@ def elements(kernel: str, args: Sequence[Any]) -> int:
         rows = arguments["g"].shape[2:].numel()
     if kernel == "conv_rows":
         built = sizes["B"] * rows * weight // sizes["P"]
+    elif kernel == "segment_products":
+        built = weight * sizes["S"]
     elif "ghost" in kernel:
         built = rows * rows
     else:

@@ -16,11 +16,12 @@ Arguments = dict[str, Any]
 WRITTEN = ("out", "outs", "tensors")
 
 # One letter for each leading axis, by the first word of the kernel's name. The axes after those,
-# a convolution's pixels or a kept gradient's own, have no name. S is a tied layer's T. In a list,
-# only B is the same for every tensor.
+# a convolution's pixels or a kept gradient's own, have no name. S is a tied layer's T, or counts
+# segments. In a list, only B is the same for every tensor.
 _TABLE = {"ids": "BT", "g": "BTd", "factors": "B", "out": "pd", "out_a": "BSd", "out_g": "BSp"}
 _AXES = {
     "linear": {"a": "BTd", "g": "BTp", "mask": "pd", "factors": "B", "out": "pd"},
+    "segment": {"a": "BTd", "g": "BTp", "order": "B", "bounds": "S", "factors": "B"},
     "grouped": {"activations": "BTd", "output_grads": "BTp", "factors": "B", "outs": "pd"},
     "conv": {"x": "BC", "g": "BP", "factors": "B", "out": "Pc"},
     "embedding": _TABLE,

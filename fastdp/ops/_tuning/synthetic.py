@@ -87,6 +87,12 @@ def like(kernel: str, args: Sequence[Any], device: torch.device) -> tuple[Any, .
         elif role == "max_norm":
             # The mean norm, so that some samples are clipped and some are not.
             arguments[role] = math.sqrt(0.55 * len(arguments["squares"]))
+        elif role == "order":
+            arguments[role] = torch.randperm(len(value), generator=generator, device=device)
+        elif role == "bounds":
+            # Squares, so that the segments' lengths differ widely.
+            steps = torch.arange(len(value), device=device)
+            arguments[role] = steps * steps * len(arguments["order"]) // (len(value) - 1) ** 2
         elif isinstance(value, Tensor):
             arguments[role] = _random(role, value, vocabulary, generator)
         elif isinstance(value, list | tuple) and role in signatures.axes(kernel):
@@ -100,7 +106,7 @@ def poison(kernel: str, args: Sequence[Any]) -> None:
     """Fills sample 1 with NaN and sample 2 with infinities, and zeroes their factors."""
     for role, value in signatures.named(kernel, args).items():
         axis = signatures.axes(kernel).get(role, "").find("B")
-        for tensor in tensors_in(value) if axis >= 0 and role != "ids" else ():
+        for tensor in tensors_in(value) if axis >= 0 and role not in ("ids", "order") else ():
             samples = tensor.movedim(axis, 0)
             samples[1:2] = 0 if role == "factors" else math.nan
             samples[2:3] = 0 if role == "factors" else math.inf

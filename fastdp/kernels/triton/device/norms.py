@@ -73,7 +73,7 @@ def ghost_tiles(
 
 
 @triton.jit
-def _row_squares(
+def row_squares(
     operand, sample, rows, T, width,
     TILE: tl.constexpr, DEPTH: tl.constexpr, ALIGNED: tl.constexpr = False,
 ):  # fmt: skip
@@ -98,8 +98,8 @@ def magnitude_tiles(
     program = tl.program_id(0).to(tl.int64)
     n = tl.cdiv(T, TILE)
     sample, rows = program // n, program % n * TILE + tl.arange(0, TILE)
-    terms = tl.sqrt_rn(_row_squares(a, sample, rows, T, d, TILE, DEPTH) + a_floor)
-    terms *= tl.sqrt_rn(_row_squares(g, sample, rows, T, p, TILE, DEPTH) + g_floor)
+    terms = tl.sqrt_rn(row_squares(a, sample, rows, T, d, TILE, DEPTH) + a_floor)
+    terms *= tl.sqrt_rn(row_squares(g, sample, rows, T, p, TILE, DEPTH) + g_floor)
     tl.store(magnitudes + program, tl.sum(tl.where(rows < T, terms, 0.0)))
 
 
@@ -136,7 +136,7 @@ def single_rows(
 ):
     """‖Aᵢ‖²‖Gᵢ‖² with the ghost margin, `[B]`, where T is 1. One program takes one sample."""
     sample, row = tl.program_id(0).to(tl.int64), tl.arange(0, 1)
-    a_square = _row_squares(a, sample, row, 1, d, 1, DEPTH, ALIGNED)
-    g_square = _row_squares(g, sample, row, 1, p, 1, DEPTH, ALIGNED)
+    a_square = row_squares(a, sample, row, 1, d, 1, DEPTH, ALIGNED)
+    g_square = row_squares(g, sample, row, 1, p, 1, DEPTH, ALIGNED)
     s = tl.sqrt_rn(a_square + a_floor) * tl.sqrt_rn(g_square + g_floor)
     tl.store(out + sample + row, with_margin(a_square * g_square, s, 1, gram_error))
