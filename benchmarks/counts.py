@@ -9,7 +9,6 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -19,18 +18,10 @@ from torch import Tensor, nn
 
 import fastdp
 from fastdp._cli.calls import PRECISIONS, using
-from fastdp._engine.objective import Objective
-from fastdp._engine.rows.assignment import RowAssigner
-from fastdp._engine.rows.layouts import Regular
 
 # The most that a private step in bf16 may take of each, over the non-private step.
 LIMITS = {"flops": 1.17, "bytes": 1.35, "launches": 1.3}
 ROW = "{:<20} {:>4} {:>7} {:>10} {:>6} {:>8}  {}"
-
-
-def _batch_first(assigner: RowAssigner, objective: Objective, is_new: bool) -> None:
-    for site in objective.survey.sites:
-        site.layout = Regular(0, objective.samples)
 
 
 def _losses(model: nn.Module, inputs: Tensor) -> Tensor:
@@ -43,8 +34,7 @@ def _private_step(model: nn.Module, inputs: Tensor) -> tuple[Tally, Counter[str]
     clipper = fastdp.Clipper(model, max_grad_norm=1.0)
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     sums = [torch.empty(parameter.numel(), device="meta") for parameter in trainable]
-    # The probe reads data. It runs on the first steps only, so it is no part of a steady step.
-    with mock.patch.object(RowAssigner, "_set_layouts", _batch_first), tallying() as tally:
+    with tallying() as tally:
         clipper.backward(_losses(model, inputs))
         tally.run_kernel("add_noise", inputs.device, sums, 1.0, 1.0, [0] * 8, 0, 0)
     matrices = {name for name, parameter in model.named_parameters() if parameter.dim() > 1}

@@ -10,7 +10,14 @@ from fastdp._containers import tensors_in
 from fastdp._distributed import ddp, fsdp, pipeline
 from fastdp._distributed.sharded_sum import ShardedSum
 from fastdp._distributed.topology import Topology
-from fastdp._engine import model_outputs, process_state, refusals, scalar_loss, schedules
+from fastdp._engine import (
+    input_marks,
+    model_outputs,
+    process_state,
+    refusals,
+    scalar_loss,
+    schedules,
+)
 from fastdp._engine.backward import Measured, PreparedBackward
 from fastdp._engine.clip_functions import KINDS, Bounds, ClipFunction
 from fastdp._engine.clipped_sum import ClippedSum
@@ -155,7 +162,13 @@ class ClipperCore:
         """Checks the model as it is now: it may have been changed, unfrozen or put in training."""
         self._refreshed()
 
-    def backward(self, losses: Tensor, keep: Tensor | None, action: Action | None = None) -> None:
+    def backward(
+        self,
+        losses: Tensor,
+        keep: Tensor | None,
+        action: Action | None = None,
+        owners: Tensor | None = None,
+    ) -> None:
         """Prepares the backward of one loss per sample, and hands it to `action` or `write`.
 
         Neither is called for an empty batch that has no graph.
@@ -171,7 +184,7 @@ class ClipperCore:
             added = self._refreshed()
             if losses.requires_grad:
                 objective = Objective(losses, len(losses), self.clip_function.scale, self.slots)
-                self._run(objective, keep, added, action or self.write)
+                self._run(objective, keep, added, action or self.write, owners)
             elif len(losses):
                 raise ValueError(
                     "losses do not require grad. Compute them from the model's trainable "
@@ -193,12 +206,16 @@ class ClipperCore:
         with self.phases.span(CHECKS), self.topology.backward():
             if not self.sum.is_attached:
                 return False
-            added, sizes = self._refreshed(), [call.samples for call in calls]
+            added, batches = self._refreshed(), [call.batch for call in calls]
             objective = scalar_loss.objective_of(
-                loss, sizes, options, self._loss_reduction, self.clip_function.scale, self.slots
+                loss, batches, options, self._loss_reduction, self.clip_function.scale, self.slots
             )
             if objective is not None:
+                if action is None and any(call.was_clipped for call in calls):
+                    self._refuse_second_backward()
                 self._run(objective, None, added, action or self.write)
+                for call in calls:
+                    call.was_clipped |= action is None and self.clips
             return objective is not None
 
     def write(self, prepared: PreparedBackward) -> None:
@@ -206,7 +223,12 @@ class ClipperCore:
         self.measured = prepared.clip(self._schedule)
 
     def _run(
-        self, objective: Objective, keep: Tensor | None, added: list[Slot], action: Action
+        self,
+        objective: Objective,
+        keep: Tensor | None,
+        added: list[Slot],
+        action: Action,
+        owners: Tensor | None = None,
     ) -> None:
         self_check.check_backward_engine()
         attachment = self._attachment
@@ -217,7 +239,7 @@ class ClipperCore:
             sample_mask = _combined([keep, *self.sum.hooks.sample_mask()], objective)
             self.sum.check()
             with torch.no_grad():
-                rows = self._assigner.assign_rows(objective)
+                rows = self._assigner.assign_rows(objective, owners)
                 action(PreparedBackward(rows, self.clip_function, self.sum, sample_mask))
         except FastDPError:
             # Perhaps the model has begun to do something that only interception can follow.
@@ -229,6 +251,13 @@ class ClipperCore:
                 objective.streams.give_back()
         if objective.samples > 1 and not self._extras:
             attachment.stop_intercepting_if_idle()
+
+    def _refuse_second_backward(self) -> None:
+        if not all(slot.is_cleared() for slot in self.slots):
+            raise FastDPError(
+                "This forward pass has had a loss.backward() already, so each of its samples would "
+                "add to .grad twice. Add the losses up and call backward once."
+            )
 
     def _give_way(self) -> None:
         self._was_replaced = True
@@ -264,7 +293,11 @@ class ClipperCore:
     def _mark_outputs(self, model: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         """Has a `loss.backward()` that follows from this output come to `scalar_backward`."""
         if not torch.compiler.is_compiling() and torch.is_grad_enabled() and self.sum.is_attached:
-            batches = (x.shape[0] for x in tensors_in(*args, *kwargs.values()) if x.dim())
-            run = self._attachment.interceptor.run_in_loss
-            call = ForwardCall(next(batches, None), self.scalar_backward, run)
-            model_outputs.mark(tensors_in(output), frozenset([call]))
+            inputs, outputs = tensors_in(*args, *kwargs.values()), tensors_in(output)
+            input_marks.mark_lone_input(inputs)
+            batch = scalar_loss.batch_of(inputs, outputs)
+            call = ForwardCall(
+                batch, self.scalar_backward, self._attachment.interceptor.run_in_loss
+            )
+            model_outputs.mark(outputs, frozenset([call]))
+            model_outputs.note_frozen(outputs, frozenset([call]))

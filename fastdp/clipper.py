@@ -113,24 +113,31 @@ class Clipper:
 
     @property
     def plan(self) -> Plan:
-        """The route that each parameter last took. Print it for a table."""
+        """Each parameter's last route, and how its layout was known. Print it for a table."""
         slots = self._core.slots
-        return Plan(PlanEntry(slot.name, *slot.planned) for slot in slots if slot.planned)
+        return Plan(PlanEntry.of(slot.name, *slot.planned) for slot in slots if slot.planned)
 
-    def backward(self, losses: Tensor, keep: Tensor | None = None) -> None:
+    def backward(
+        self, losses: Tensor, keep: Tensor | None = None, *, owners: Tensor | None = None
+    ) -> None:
         """Adds the clipped gradients of `losses` to `.grad`. Call it once for each physical batch.
 
         Args:
             losses: `[B]` or `[B,1]`, one for each sample. B may be zero.
             keep: A bool `[B]`. Samples that are False in it add exactly nothing, as is right for
                 those that pad the batch to a fixed size.
+            owners: For packed sequences, which an attention mask keeps apart: the sample of each
+                row, as integers in the shape of the input ids, `[T]` or `[sequences, T]`. It is
+                checked against the gradients when the graph is new, and trusted after that.
 
         Raises:
-            FastDPError: If the exact result cannot be had, as when samples are mixed. If a part of
-                the batch is in `.grad` by then, later calls are refused until `zero_grad()`.
-            ValueError: If `losses` or `keep` have another shape, or `losses` have no graph.
+            FastDPError: If the exact result cannot be had, as when samples are mixed or the
+                gradients contradict `owners`. If a part of the batch is in `.grad` by then, later
+                calls are refused until `zero_grad()`.
+            TypeError, ValueError: If an argument has another dtype, shape or range, or `losses`
+                have no graph.
         """
-        self._core.backward(losses, keep)
+        self._core.backward(losses, keep, owners=owners)
 
     def remove(self) -> None:
         """Detaches the clipper. The model's layers are ordinary ones again."""

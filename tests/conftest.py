@@ -44,6 +44,8 @@ def pytest_addoption(parser):
     parser.addoption("--cases-each", type=int, metavar="N", help=purpose)
     purpose = 'make "cuda" a simulated device, which the `device` fixture then gives'
     parser.addoption("--simulate-cuda", action="store_true", help=purpose)
+    purpose = "have the probe test every proved layout; tests that count passes then fail"
+    parser.addoption("--probe-proofs", action="store_true", help=purpose)
 
 
 def pytest_collection_modifyitems(config, items):
@@ -92,6 +94,11 @@ def _speed_up_the_interpreter():
 def pytest_configure(config):
     if not torch.cuda.is_available() and importlib.util.find_spec("triton"):
         _speed_up_the_interpreter()
+    if config.getoption("--probe-proofs"):
+        from tests.engine.rows.oracle import probing_proofs
+
+        (probing := probing_proofs()).__enter__()
+        config.add_cleanup(lambda: probing.__exit__(None, None, None))
     if config.getoption("--simulate-cuda"):
         if reason := simulation.why_missing():
             raise pytest.UsageError(f"--simulate-cuda: {reason}")

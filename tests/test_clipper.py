@@ -163,14 +163,14 @@ def test_splitting_a_batch_changes_nothing(routes, schedule):
     assert clipper.norms.shape == (31,)
 
 
-def test_a_proven_step_is_one_backward_pass_at_any_similar_batch_size():
+def test_a_proved_step_is_one_backward_pass_from_the_first():
     model, passes = mlp(3, 4, 2), []
     clipper = fastdp.Clipper(model, 1.0)
     for samples in (8, 9, 5, 12):
         losses = wavy_losses(model, torch.randn(samples, 3))
         losses.register_hook(lambda grad: passes.append(len(grad)))
         clipper.backward(losses)
-    assert passes == [8] * 6 + [9, 5, 12]
+    assert passes == [8, 9, 5, 12]
 
 
 def test_inputs_get_their_ordinary_gradient():

@@ -85,8 +85,9 @@ class HostReads(TorchDispatchMode):
 def test_a_proven_step_never_waits_for_the_device(dtype, schedule, device):
     step = stepper(every_layer().to(device, dtype), 1.0, schedule=schedule)
     ids = torch.randint(11, (4, 6), device=device)
-    with HostReads() as probing:
-        step(ids, ids)
+    step(ids, ids)
+    with HostReads() as reading:
+        ids.sum().item()
     if device == "cuda":  # This also sees inside the ops.
         torch.cuda.set_sync_debug_mode("error")
     try:
@@ -95,7 +96,7 @@ def test_a_proven_step_never_waits_for_the_device(dtype, schedule, device):
     finally:
         if device == "cuda":
             torch.cuda.set_sync_debug_mode("default")
-    assert probing.seen
+    assert reading.seen
     assert not proven.seen
 
 

@@ -103,7 +103,7 @@ def assert_matches_loop(model, inputs, losses_fn=wavy_losses, **options):
     truth, tolerance = loop(model, inputs, losses_fn), TOLERANCE[dtype]
     stock = loop(model, inputs, losses_fn, dtype) if dtype.itemsize == 2 else None
     clipper = fastdp.Clipper(model, truth.middle_bound, **options)
-    # The first call probes and the second does not.
+    # The second call may reuse what the first has found.
     for _ in range(2):
         model.zero_grad()
         clipper.backward(losses_fn(model, *inputs))
@@ -167,3 +167,15 @@ def every_layer():
         "head": nn.Linear(72, 3),
     }
     return randomised(Lambda(forward, **parts))
+
+
+def loop_over_losses(model, losses_fn):
+    """For a batch that cannot be taken apart: one float64 backward for each of its losses."""
+    model = stock_copy(model).double()
+    trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    each = [
+        torch.autograd.grad(loss, trainable.values(), retain_graph=True, materialize_grads=True)
+        for loss in losses_fn(model)
+    ]
+    grads = dict(zip(trainable, map(torch.stack, zip(*each, strict=True)), strict=True))
+    return Loop(grads, torch.cat([_rows(g) for g in grads.values()], 1).norm(dim=1))

@@ -21,7 +21,7 @@ from fastdp._engine.parameters import Member, ShardedSlot, Slot
 from fastdp._engine.phases import SUMS
 from fastdp._engine.streams import CallerStreams
 from fastdp._torch_compat import fsdp
-from fastdp._torch_compat.runtime import is_in_backward, without_torch_function
+from fastdp._torch_compat.runtime import is_in_backward
 from fastdp.errors import FastDPError
 from fastdp.nn.inspection import PARALLELISM_REFUSAL
 
@@ -91,11 +91,7 @@ class Sharded(Topology):
 
     def start(self) -> None:
         for number, unit in enumerate(self._units):
-            unit.attach(
-                functools.partial(self._gather, number),
-                functools.partial(self._note_zeros, number),
-                self._reduce_finished,
-            )
+            unit.attach(functools.partial(self._gather, number), self._reduce_finished)
 
     def check_members(self, members: list[Member]) -> None:
         known = {id(pair[1]) for unit in self._units for pair in fsdp.parameter_pairs(unit.group)}
@@ -173,11 +169,6 @@ class Sharded(Topology):
 
     def _gather(self, unit: int, own: Callable[[], None]) -> None:
         self._wait_for(collective_order.GATHER, unit, own)
-
-    def _note_zeros(self, unit: int) -> None:
-        with without_torch_function():
-            for slot in self._slots_of(unit):
-                slot.note_values()
 
     def _reduce(self, unit: int) -> None:
         slots = self._slots_of(unit)

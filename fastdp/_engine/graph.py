@@ -1,15 +1,14 @@
 """Walks the autograd graph behind the losses, before any of it runs."""
 
-import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fastdp._torch_compat import nodes
-from fastdp._torch_compat.nodes import LEAF
+from fastdp._torch_compat import nodes, saved_values
+from fastdp._torch_compat.node_families import Family, family_of
 from fastdp.errors import FastDPError
 
 # A node of the autograd graph or None, and the number of one of its outputs.
@@ -57,74 +56,82 @@ def inputs_until_sites(node: Any) -> Iterable[Edge]:
 
 
 class Survey(NamedTuple):
-    """What a graph holds. `links` has the kinds of each two nodes that meet.
+    """What a graph holds."""
 
-    A graph with a link that no earlier one had is a new computation, and is probed.
-    """
-
+    edges: dict[Any, tuple[Edge, ...]]  # Of each node, starting with the last of the forward.
+    families: dict[Any, Family]
     leaves: list[Tensor]
     sites: list[Any]
-    links: set[tuple[object, object]]
+    opaque: list[Any]  # Its custom functions and compiled graphs.
+    pack_hooks: list[Any]  # The hooks for saved tensors that its sites were made under.
+
+    @property
+    def is_checkpointed(self) -> bool:
+        """Whether reading a node's saved tensors may run a part of the forward again."""
+        return bool(self.pack_hooks)
+
+    @property
+    def draws_anew(self) -> bool:
+        """Whether a checkpoint may draw other random numbers when it runs again."""
+        return any(map(saved_values.draws_anew, self.pack_hooks))
 
 
-_SITE, _COMPILED = "site", "compiled"
+_LISTED = (Family.LEAF, Family.SITE, Family.OPAQUE)
 
 
-@functools.cache
-def _identified_by(kind: type) -> str | list[str]:
-    """What tells two nodes of one class apart: often the attributes that hold their axes."""
-    if getattr(kind, "is_site", False):
-        return _SITE
-    return _COMPILED if nodes.is_compiled_type(kind) else nodes.axis_attributes(kind)
-
-
-def _indices_in_order(node: Any) -> tuple[bool, ...]:
-    """For each vector of integers that a compiled graph has saved, whether it counts up from zero.
-
-    Its nodes cannot be read. If it indexes rows, they lie in order only as long as it does.
-    """
-    if nodes.has_packed_tensors(node):
-        return ()  # To unpack a checkpoint's would run its forward again.
-    vectors = [
-        t for t in node.saved_tensors if t.dim() == 1 and t.dtype in (torch.int32, torch.int64)
-    ]
-    found = [(v == torch.arange(len(v), device=v.device)).all() for v in vectors]
-    if len(found) > 1 and not found[0].is_cpu and len({one.device for one in found}) == 1:
-        return tuple(torch.stack(found).tolist())  # One wait for the device.
-    return tuple(map(bool, found))
+def survey_from(last: Any) -> Survey:
+    """Lists the graph behind a node."""
+    edges = behind([last])
+    families = dict(zip(edges, map(family_of, edges), strict=True))
+    found: dict[Family, list[Any]] = {family: [] for family in _LISTED}
+    for node, family in families.items():
+        if family in found:
+            found[family].append(node)
+    leaves, sites, opaque = found.values()
+    hooks = [site.pack_hook for site in sites if site.pack_hook is not None]
+    return Survey(edges, families, [node.variable for node in leaves], sites, opaque, hooks)
 
 
 def survey(root: Tensor) -> Survey:
-    """Lists the graph. A site's kind is its key, and another node's its class and its axes."""
-    if root.grad_fn is None:
-        return Survey([root], [], set())
-    graph, kinds = behind([root.grad_fn]), dict[Any, object]()
-    leaves, sites = [], []
-    for node in graph:
-        kind: Any = type(node)
-        marks = _identified_by(kind)
-        if marks is _SITE:
-            kind = node.key
-            sites.append(node)
-        elif marks is _COMPILED:
-            kind = (kind, _indices_in_order(node))
-        elif marks:
-            kind = (kind, *[getattr(node, name) for name in marks])
-        elif kind is LEAF:
-            leaves.append(node.variable)
-        kinds[node] = kind
-    links = {
-        (kinds[node], kinds[child])
-        for node, edges in graph.items()
-        for child, _ in edges
-        if child is not None
-    }
-    return Survey(leaves, sites, links | {(None, kinds[root.grad_fn])})
+    """Lists the graph behind a tensor that requires a gradient."""
+    return Survey({}, {}, [root], [], [], []) if root.grad_fn is None else survey_from(root.grad_fn)
+
+
+def _orders_of_indices(node: Any) -> tuple[int, ...]:
+    """How orderly each vector of integers is that an opaque node has saved, and may index rows by.
+
+    It is 2 for 0, 1, 2, …, 1 for counting up in equal runs, and else 0.
+    """
+    found = []
+    for saved in saved_values.function_tensors(node):
+        if saved.dim() == 1 and len(saved) and saved.dtype in (torch.int32, torch.int64):
+            places = torch.arange(len(saved), device=saved.device)
+            in_runs = saved == places * (saved[-1] + 1) // len(saved)
+            found.append(in_runs.all().long() + (saved == places).all())
+    if len({one.device for one in found}) == 1:
+        return tuple(torch.stack(found).tolist())  # One wait for the device.
+    return tuple(map(int, found))
+
+
+def fingerprint(found: Survey) -> Hashable:
+    """A key that is equal only for graphs with the same nodes, edges and axes, at any sizes."""
+    places = {node: place for place, node in enumerate(found.edges)}
+    parts: list[Any] = []
+    for node, edges in found.edges.items():
+        family, kind = found.families[node], type(node)
+        if family is Family.SITE:
+            details = node.key
+        elif family is Family.OPAQUE:
+            details = node.name(), _orders_of_indices(node)
+        else:
+            details = node.name(), *nodes.saved_axes(node)
+        parts.append((kind, details, *[(places.get(child), output) for child, output in edges]))
+    return tuple(parts)
 
 
 def refuse_reentrant_checkpoints(found: Survey) -> None:
     """Raises if the graph has one: its parameters are not in the graph, so no pass reaches them."""
-    if any(nodes.is_reentrant_checkpoint_type(kind) for _, kind in found.links):
+    if any(nodes.is_reentrant_checkpoint_type(type(node)) for node in found.opaque):
         raise FastDPError(
             "Reentrant gradient checkpointing hides its layers from the backward pass that clips. "
             "Call checkpoint(..., use_reentrant=False)."

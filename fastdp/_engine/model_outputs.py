@@ -10,9 +10,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from fastdp._containers import tensors_in
-from fastdp._engine.scalar_loss import refusal
+from fastdp._engine.loss_terms import refusal
+from fastdp._engine.scalar_loss import Batch
 from fastdp._torch_compat.runtime import without_subclass_functions
 
 
@@ -20,11 +22,17 @@ from fastdp._torch_compat.runtime import without_subclass_functions
 class ForwardCall:
     """One call of a model with a clipper."""
 
-    samples: int | None
+    batch: Batch
     # Takes the loss and all the calls behind it, and says whether it clipped.
     backward: Callable[[Tensor, frozenset["ForwardCall"], dict[str, Any]], bool]
     # Runs a torch function, with sites for the parameters that the loss uses.
     run: Callable[[Any, Any, dict[str, Any]], Any]
+    # Whether a scalar loss that follows from it has been added to the clipped sum.
+    was_clipped: bool = False
+
+
+# The outputs that have no graph. An attribute would be pickled with them.
+_frozen_outputs = WeakTensorKeyDictionary()
 
 
 def mark(tensors: list[Tensor], calls: frozenset[ForwardCall]) -> None:
@@ -36,9 +44,16 @@ def mark(tensors: list[Tensor], calls: frozenset[ForwardCall]) -> None:
                 tensor.__dict__["_calls"] = calls
 
 
+def note_frozen(outputs: list[Tensor], calls: frozenset[ForwardCall]) -> None:
+    """Lets `calls_behind` know the outputs of a frozen trunk, to which a loss may add a head."""
+    for output in outputs:
+        if type(output) is Tensor and output.grad_fn is None:
+            _frozen_outputs[output] = calls
+
+
 def calls_behind(tensor: Tensor) -> frozenset[ForwardCall]:
     """The calls of models that `tensor` was computed from."""
-    return vars(tensor).get("_calls", frozenset())
+    return vars(tensor).get("_calls") or _frozen_outputs.get(tensor, frozenset())
 
 
 def _backward(loss: Tensor, options: dict[str, Any]) -> bool:

@@ -14,7 +14,8 @@ from fastdp._engine.parameters import Slot
 from fastdp._engine.passes import NormPass, Pass, SinglePass
 from fastdp._engine.phases import Phases
 from fastdp._engine.rows.assignment import AssignedRows
-from fastdp._engine.rows.layouts import SILENT, Layout, Ragged, Regular
+from fastdp._engine.rows.layouts import SILENT, Layout, Ragged, Regular, Segments
+from fastdp._engine.rows.ownership import NOBODY
 from fastdp._engine.sample_grads.base import SampleGrad
 from fastdp._engine.sites.contract import SiteNode, Visit
 from fastdp.kernels.numerics import wide
@@ -74,10 +75,10 @@ class CompleteSinglePass(ShowingPass, SinglePass):
     def completed(self, site: SiteNode) -> Layout | None:
         samples, layout = self.objective.samples, site.layout
         if isinstance(layout, Ragged):
-            owners = layout.owners()
+            owners, counts = layout.owners(), layout.rows.counts
             # A sample that is not finite has shown no row of its own.
-            suspect = torch.bincount(owners + 1, minlength=samples + 1)[1:].argmin()
-            return Ragged(layout.axis, samples, torch.where(owners < 0, suspect, owners))
+            owners = owners.masked_fill(owners == NOBODY, counts.index(min(counts)))
+            return layout._replace(rows=Segments.counted(owners, samples))
         rows = site.shape[0]
-        spread = Ragged(0, samples, torch.arange(rows, device="cpu") * samples // rows)
-        return super().completed(site) or spread
+        spread = torch.arange(rows, device="cpu") * samples // rows
+        return super().completed(site) or Ragged(0, Segments.counted(spread, samples))

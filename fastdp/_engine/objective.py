@@ -1,13 +1,13 @@
 """The losses of one batch, as something that can be differentiated for any choice of samples."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastdp._engine import graph, refusals
+from fastdp._engine import graph, input_marks, refusals
 from fastdp._engine.parameters import Slot, Slots
 from fastdp._engine.sites import contract
 from fastdp._engine.streams import CallerStreams, OnCallerStreams
@@ -23,6 +23,10 @@ class Objective:
 
     # Entered around each pass, for the forward code that a checkpoint runs again.
     recomputation: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
+    # The sites where a term of parameters alone, such as a weight penalty, joins a scalar loss.
+    common_terms: Collection[Any] = ()
+    # Whether the graph is kept for the caller.
+    retains_graph = False
 
     def __init__(self, root: Tensor, samples: int, seed: float, slots: Slots) -> None:
         if seed > torch.finfo(root.dtype).max:
@@ -34,6 +38,8 @@ class Objective:
         self.survey = graph.survey(root)
         # The slots of the parameters that the losses depend on, by the parameter's id.
         self.reached = {id(leaf): slot for leaf in self.survey.leaves if (slot := slots.get(leaf))}
+        # The other tensors that get a gradient, and so must prove to be batch-first, by their id.
+        self.inputs: dict[int, Tensor] = {}
         # What the last pass gave to tensors that are not parameters.
         self.input_grads: list[tuple[Tensor, Tensor]] = []
         # Says why interception may have missed a use of a parameter, if the clipper knows.
@@ -59,16 +65,36 @@ class Objective:
         slot = self.slot(parameter)
         return refusals.stray(slot, self.root, self.why_unwatched(slot))
 
-    def check_leaves(self) -> None:
+    def check_leaves(self, known_inputs: Collection[Hashable]) -> None:
         """Refuses a trainable tensor that is neither the model's nor sample data."""
         for leaf in self.survey.leaves:
-            if id(leaf) not in self.reached and (
-                isinstance(leaf, torch.nn.Parameter) or leaf.shape[:1] != (self.samples,)
-            ):
+            if id(leaf) in self.reached:
+                continue
+            is_input = leaf.shape[:1] == (self.samples,) and not isinstance(
+                leaf, torch.nn.Parameter
+            )
+            is_activation = input_marks.is_activation(leaf)
+            if is_input and self.samples == 1 and not is_activation:
+                # With one sample, no gradient tells an input from a tensor that all would share.
+                is_input = (
+                    input_marks.is_lone_input(leaf) or input_marks.form_of(leaf) in known_inputs
+                )
+            if is_input:
+                self.inputs[id(leaf)] = leaf
+            elif not is_activation:
                 raise refusals.outside_the_model(leaf)
 
-    def check_anchor(self, first: contract.SiteNode) -> None:
-        """Lets a subclass check the first site on sample data, whenever it has been probed."""
+    def terms(self) -> list[graph.Edge]:
+        """The batch-first tensors whose elements are added up, each for one sample's loss."""
+        return [(self.root.grad_fn, self.root.output_nr)]
+
+    def non_finite_losses(self) -> Tensor | None:
+        """Bool `[B]` on the host, or None if all losses are finite. It waits for the device."""
+        found = ~self.root.detach().isfinite().flatten().cpu()
+        return found if len(found) == self.samples and found.any() else None
+
+    def check_anchor(self, anchored: set[Hashable]) -> None:
+        """Lets a subclass check the layouts against the model's input. It may add to `anchored`."""
 
     def backward(
         self,
@@ -99,5 +125,7 @@ class Objective:
     def write_input_grads(self) -> None:
         """Gives inputs that require a gradient the ordinary one: no row of it is shared."""
         for leaf, grad in self.input_grads:
+            if id(leaf) not in self.inputs:
+                continue
             unscaled = grad / self.seed
             leaf.grad = unscaled if leaf.grad is None else leaf.grad + unscaled

@@ -49,12 +49,11 @@ class Slot:
         self.name = member.name
         self.layer = member.name if member.module is None else member.module_name
         self.owner = type(member.module) if member.module is not None else None
-        self.is_weight = member.attribute == "weight"
         self.wanted_route = route
         # Whether it has several sites, so that a sample grad from a compiled graph must wait.
         self.shared = False
-        # The route that it last took, and the bytes held for each sample.
-        self.planned: tuple[str, int] | None = None
+        # Its last route, the bytes held for each sample, and how its sites' layouts were known.
+        self.planned: tuple[str, int, str] | None = None
         self.guards = [_guarded(self.parameter, self.name, channel)]
         self.guarded_tensor = identity_of(self.parameter)
 
@@ -72,10 +71,6 @@ class Slot:
     def grad(self, grad: Tensor) -> None:
         self.stored.grad = grad
 
-    def is_zero(self) -> bool:
-        """Whether all of the parameter's values are zero."""
-        return not self.parameter.any()
-
     def is_cleared(self) -> bool:
         """Whether the gradient is None or all zero. It waits for the device."""
         grad = self.grad
@@ -91,7 +86,6 @@ class ShardedSlot(Slot):
         super().__init__(member, channel, route)
         self.guards.append(_guarded(self.stored, self.name, channel))
         self.axis: int = self.stored.placements[-1].dim
-        self._nonzero: Tensor | bool = False
 
     @property
     def local(self) -> Tensor:
@@ -105,14 +99,6 @@ class ShardedSlot(Slot):
     @grad.setter
     def grad(self, grad: Tensor) -> None:
         self.stored.grad = sharded_like(grad, self.stored)
-
-    def note_values(self) -> None:
-        """Notes whether the weight is all zero. Call it while FSDP has it unsharded."""
-        if self.is_weight and self.parameter.requires_grad:
-            self._nonzero = self.parameter.any()
-
-    def is_zero(self) -> bool:
-        return not self._nonzero
 
 
 def _guarded(parameter: Tensor, name: str, channel: int) -> RemovableHandle:

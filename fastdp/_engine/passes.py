@@ -10,10 +10,12 @@ from fastdp._engine.clipped_sum import ClippedSum
 from fastdp._engine.graph import Edge
 from fastdp._engine.parameters import Slot
 from fastdp._engine.phases import BACKWARD, NORMS, SECOND_BACKWARD, Phases
-from fastdp._engine.rows.assignment import AssignedRows
+from fastdp._engine.rows.assignment import PROVED, AssignedRows
+from fastdp._engine.rows.compiled import CompiledSites
 from fastdp._engine.rows.layouts import SILENT
 from fastdp._engine.sample_grads.base import SampleGrad
 from fastdp._engine.sample_grads.derived import Chains
+from fastdp._engine.sample_grads.ragged import by_sample
 from fastdp._engine.sample_grads.routes import SLOW
 from fastdp._engine.sample_grads.shared import merge
 from fastdp._engine.sites.contract import SiteNode, Visit
@@ -53,7 +55,8 @@ class Pass(ABC):
     def __init__(self, rows: AssignedRows, phases: Phases) -> None:
         self.rows, self.objective, self.phases = rows, rows.objective, phases
         self._chains = Chains(self.objective.samples, self._wait, self.objective.streams)
-        self._waiting = _Shelf()
+        self._waiting, self._compiled = _Shelf(), CompiledSites()
+        self.last = self.last and not self.objective.retains_graph
 
     @abstractmethod
     def use(self, slot: Slot, sample_grad: SampleGrad) -> None:
@@ -61,27 +64,31 @@ class Pass(ABC):
 
     def visit(self, site: SiteNode, grads: Tensor | None) -> Visit:
         layout = None if site.layout is SILENT else site.layout
+        if grads is not None and site in self.objective.common_terms:
+            # Each sample has an equal share of it.
+            samples = self.objective.samples
+            grads = (grads / samples).expand(samples)
         if not self.rows.boundary.chained:
             return Visit(grads, layout)
         if self._chains.is_pulling(site):
-            return Visit(None)
+            return Visit(grads if site in self._chains.crossed else None)
         # In a chain, a custom function turns the missing gradient into zeros.
         return Visit(None if site.layout is None else grads, layout, self._chains.pulled(site))
 
     def passes_on(self, site: SiteNode) -> bool:
-        return site in self.rows.boundary.passing
+        return site in self.rows.boundary.passing or site in self._chains.crossed
 
     def deliver(self, edge: Edge, sample_grad: SampleGrad) -> None:
         self._chains.deliver(edge, sample_grad)
 
     def deliver_compiled(self, parameter: Tensor, sample_grad: SampleGrad, grads: Tensor) -> None:
-        layout = self.rows.assigner.compiled_layout(self.objective, parameter, sample_grad, grads)
+        slot = self.objective.slot(parameter)
+        site = self._compiled.next(slot, sample_grad, grads)
+        layout = self.rows.compiled.layout(site, self.objective.samples)
         if layout is not SILENT:
-            self._wait(
-                parameter, sample_grad if layout.one_row_each else sample_grad.grouped(layout)
-            )
+            self._wait(parameter, by_sample(sample_grad, layout))
             # Autograd reaches the parameter only after the whole graph, too late to save memory.
-            if not (slot := self.objective.slot(parameter)).shared:
+            if not slot.shared:
                 self._release(slot)
 
     def arrive(self, parameter_id: int, grad: Tensor | None) -> None:
@@ -114,7 +121,8 @@ class Pass(ABC):
     def _merged(self, slot: Slot, sample_grads: list[SampleGrad]) -> SampleGrad:
         sample_grad = merge(sample_grads, slot.wanted_route)
         route = SLOW if self._chains.is_slowed(slot.parameter) else sample_grad.route
-        slot.planned = route, sample_grad.bytes_per_sample
+        known = self.rows.known.get(id(slot.parameter), PROVED)
+        slot.planned = route, sample_grad.bytes_per_sample, known
         return sample_grad
 
 

@@ -14,7 +14,7 @@ from fastdp.errors import FastDPError
 MIXED_LATER = (
     "a row has a gradient from more than one sample's loss. Something between that layer and the "
     "losses mixes samples, as batch statistics or a contrastive loss do. Each loss must depend on "
-    "its own sample alone."
+    "its own sample alone. If a mask keeps packed samples apart, pass owners= to clipper.backward."
 )
 REORDERED = (
     "the rows are not in the order of the losses, so each loss has another sample's input. That "
@@ -60,6 +60,22 @@ def outside_the_model(leaf: Tensor) -> FastDPError:
 
 def mixed(slot: Slot, how: str) -> FastDPError:
     return FastDPError(f"Where parameter {slot.name!r} is used, {how}")
+
+
+def contradicted(slot: Slot) -> FastDPError:
+    return FastDPError(
+        f"The gradients contradict owners: where parameter {slot.name!r} is used, a row has a "
+        "gradient from another sample's loss than its declared owner's. Give each row the sample "
+        "whose loss it counts for, and let no row attend to another sample's."
+    )
+
+
+def not_repeatable(slot: Slot) -> FastDPError:
+    return FastDPError(
+        f"The gradient at the layer of parameter {slot.name!r} differs from one backward pass to "
+        "the next, as with dropout under checkpoint(preserve_rng_state=False), or an "
+        "autograd.Function that overwrites what it saved. Make its backward repeatable."
+    )
 
 
 def stray(slot: Slot, root: Tensor, unwatched: str | None) -> FastDPError:

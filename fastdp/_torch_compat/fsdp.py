@@ -104,7 +104,6 @@ class Unit:
     def attach(
         self,
         ask: Callable[[Callable[[], None]], None],
-        before_forward: Callable[[], None],
         after_backward: Callable[[], None],
     ) -> None:
         """Takes over the unit's collectives until `detach`.
@@ -120,22 +119,17 @@ class Unit:
                 with without_torch_function():
                     ask(lambda: kind.unshard(group, async_op))
 
-        def pre_forward(*call: Any) -> Any:
-            inputs = kind.pre_forward(group, *call)
-            before_forward()
-            return inputs
-
         def post_backward(*call: Any) -> None:
             # Its own reduction would average, and only over the gradients that this rank has.
             with _replaced(group, reduce_grads=False):
                 kind.post_backward(group, *call)
             after_backward()
 
-        for method in (unshard, pre_forward, post_backward):
+        for method in (unshard, post_backward):
             setattr(group, method.__name__, torch.compiler.disable(method))
 
     def detach(self) -> None:
-        for name in ("unshard", "pre_forward", "post_backward"):
+        for name in ("unshard", "post_backward"):
             vars(self.group).pop(name, None)
 
     def lend_shards(self) -> None:

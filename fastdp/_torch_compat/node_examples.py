@@ -1,4 +1,4 @@
-"""For each operation that `nodes` names, a call that must make a node of that name."""
+"""Calls that must make a node of a given name: all in `nodes`, and some with settings."""
 
 from collections.abc import Callable
 
@@ -11,9 +11,8 @@ aten = torch.ops.aten
 # Each is given a matrix `[2,2]` that requires a gradient, and the integers `[1, 0]`.
 Example = Callable[[Tensor, Tensor], Tensor]
 
-# These work along axis 1, which `nodes.indexed_axis` must find.
+# These work along axis 1, which they must have saved as "dim".
 ALONG_AXIS_1: dict[str, Example] = {
-    "Index": lambda x, i: x[:, i],
     "IndexSelect": lambda x, i: x.index_select(1, i),
     "Gather": lambda x, i: x.gather(1, i[None]),
     "Sort": lambda x, i: x.sort(-1).values,
@@ -27,13 +26,8 @@ ALONG_AXIS_1: dict[str, Example] = {
 }
 EXAMPLES: dict[str, Example] = {
     **ALONG_AXIS_1,
-    "Take": lambda x, i: x.take(i),
-    "Embedding": lambda x, i: F.embedding(i, x),
+    "Index": lambda x, i: x[:, i],
     "MaskedSelect": lambda x, i: x.masked_select(x > 0),
-    "MaskedScatter": lambda x, i: x.masked_scatter(x > 0, x),
-    "IndexPut": lambda x, i: x.index_put((i,), x),
-    "IndexPutImpl": lambda x, i: aten._index_put_impl_(x.clone(), [i], x),
-    "SegmentReduce": lambda x, i: torch.segment_reduce(x, "sum", lengths=2 * i),
     "NllLoss": lambda x, i: F.nll_loss(x, i),
     "NllLoss2D": lambda x, i: F.nll_loss(x[..., None, None], i[:, None, None]),
     "ToCopy": lambda x, i: x.double(),
@@ -48,10 +42,9 @@ EXAMPLES: dict[str, Example] = {
     "Permute": lambda x, i: x.permute(1, 0),
     "Squeeze": lambda x, i: x.squeeze(),
     "Unsqueeze": lambda x, i: x.unsqueeze(0),
-    "Slice": lambda x, i: x[1:],
+    "Slice": lambda x, i: x[:, -2:1:2],
     "Select": lambda x, i: x[1],
     "Split": lambda x, i: x.split(1)[0],
-    "UnsafeSplit": lambda x, i: x.unsafe_split(1)[0],
     "SplitWithSizes": lambda x, i: x.split([1, 1])[0],
     "Cat": lambda x, i: torch.cat([x, x]),
     "Stack": lambda x, i: torch.stack([x, x]),
@@ -66,4 +59,21 @@ EXAMPLES: dict[str, Example] = {
     "Mean": lambda x, i: x.mean(),
     "Max": lambda x, i: x.max(),
     "Min": lambda x, i: x.min(),
+    "Flip": lambda x, i: x.flip(1),
+    "Roll": lambda x, i: x.roll(-1, 1),
+    "ConstantPadNd": lambda x, i: F.pad(x, (1, 2)),
+    "Amax": lambda x, i: x.amax(-1),
+    "NativeLayerNorm": lambda x, i: F.layer_norm(x, [2]),
+    "NativeBatchNorm": lambda x, i: F.batch_norm(x, None, None, training=True),
+}
+# What the rules for rows read from some of those nodes.
+SETTINGS: dict[str, dict[str, object]] = {
+    "Slice": {"dim": 1, "start": -2, "end": 1, "step": 2},
+    "Select": {"index": 1},
+    "Flip": {"dims": (1,)},
+    "Roll": {"dims": (1,), "shifts": (-1,)},
+    "ConstantPadNd": {"pad": (1, 2)},
+    "Amax": {"dim": (-1,)},
+    "NativeLayerNorm": {"normalized_shape": (2,)},
+    "NativeBatchNorm": {"training": True},
 }

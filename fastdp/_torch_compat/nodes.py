@@ -18,27 +18,22 @@ LEAF = private("torch._C._functions.AccumulateGrad")
 
 TRANSPOSE, INDEX, MASKED_SELECT = "T", "Index", "MaskedSelect"
 MEAN, SUM, MULTIPLY, DIVIDE = "Mean", "Sum", "Mul", "Div"
-SEGMENT_REDUCE = "SegmentReduce"
 NLL_LOSSES = {"NllLoss", "NllLoss2D"}
 # With two operands these are element-wise, and with one they are reductions.
 EXTREMA = {"Max", "Min"}
 
 COPIES = {"ToCopy", "Clone", "Alias"}
 VIEWS = {"View", "UnsafeView", "ReshapeAlias"}
-EQUAL_SPLITS = {"Split", "UnsafeSplit"}
 # Element-wise, though no ATen operator of their name is tagged so.
 UNTAGGED_ELEMENTWISE = COPIES | {"NativeDropout"}
 # Linear in each operand, with no weights that could depend on the data.
-LINEAR = COPIES | {"Add", "Sub", "Rsub", "Neg", "View", "Squeeze"}
+LINEAR = COPIES | {"Add", "Sub", "Rsub", "Neg", "View", "Squeeze", "Unsqueeze"}
 # Beside the element-wise ones, their backward is trusted under vmap.
 SAFE_UNDER_VMAP = VIEWS | {TRANSPOSE, "Transpose", "Permute", "Squeeze", "Unsqueeze", "Slice"}
 SAFE_UNDER_VMAP |= {"Select", "Split", "SplitWithSizes", "Cat", "Stack", SUM, MEAN, "Mm"}
 
 # These move rows by indices or masks, which the data may decide.
 SELECTIONS = {INDEX, "IndexSelect", MASKED_SELECT}
-GATHERS = {INDEX, "IndexSelect", "Gather", "Sort", "Topk", "Take", "Embedding"}
-SCATTERS = {"IndexAdd", "IndexCopy", "IndexPut", "IndexPutImpl", "IndexReduce", "MaskedScatter"}
-SCATTERS |= {"Scatter", "ScatterAdd", "ScatterReduce", SEGMENT_REDUCE}
 
 # The `shape`, `dtype` and `device` of each output of a node's forward.
 outputs_of: Callable[[Any], Sequence[Any]] = attrgetter("_input_metadata")
@@ -78,22 +73,20 @@ def is_reentrant_checkpoint_type(kind: object) -> bool:
     return getattr(kind, "__name__", "") == "CheckpointFunctionBackward"
 
 
-def axis_attributes(kind: type) -> list[str]:
-    """The attributes in which such nodes hold the axes that they work on."""
+@functools.cache
+def _axis_attributes(kind: type) -> list[str]:
     return [name for name in dir(kind) if name.startswith("_saved_dim")]
+
+
+def saved_axes(node: Any) -> list[Any]:
+    """The axes that a node works on, in whatever form it holds them."""
+    kind: type = type(node)
+    return [getattr(node, name) for name in _axis_attributes(kind)]
 
 
 def saved_indices(node: Any) -> Sequence[Tensor | None]:
     """For `x[...]`, the index of each axis. Other nodes give one None."""
     return node._saved_indices if operation(node) == INDEX else (None,)
-
-
-def indexed_axis(node: Any) -> int:
-    """The first axis along which a gather or a scatter moves rows. It may be negative."""
-    if operation(node) == INDEX:
-        return next(i for i, index in enumerate(node._saved_indices) if index is not None)
-    # A negative axis is reported as unsigned.
-    return (getattr(node, "_saved_dim", 0) + 2**63) % 2**64 - 2**63
 
 
 def saved_operand(node: Any, position: int) -> Any:
@@ -110,8 +103,3 @@ def reduction_of(node: Any) -> str | None:
 def nll_arguments(node: Any) -> tuple[Tensor, Tensor | None, int]:
     """The target, the class weights and the `ignore_index` of one of `NLL_LOSSES`."""
     return node._saved_target, node._saved_weight, node._saved_ignore_index
-
-
-def has_packed_tensors(node: Any) -> bool:
-    """Whether reading what a custom function saved would call a hook, such as a checkpoint's."""
-    return any(saved.unpack_hook for saved in node._raw_saved_tensors)

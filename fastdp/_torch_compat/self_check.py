@@ -16,8 +16,8 @@ import torch.utils.checkpoint
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from fastdp._torch_compat import distributed, lookup, modules, nodes, runtime, tensors
-from fastdp._torch_compat.node_examples import ALONG_AXIS_1, EXAMPLES, Example
+from fastdp._torch_compat import distributed, lookup, modules, nodes, runtime, saved_values, tensors
+from fastdp._torch_compat.node_examples import ALONG_AXIS_1, EXAMPLES, SETTINGS, Example
 from fastdp._torch_compat.optimizer import OptimizerWrapper, is_stepped_by_grad_scaler
 
 # The name of what is relied on, and a test of it.
@@ -44,7 +44,7 @@ def _has_its_name(name: str) -> bool:
 
 
 def _indexes_axis_1(name: str) -> bool:
-    return nodes.indexed_axis(_node(EXAMPLES[name])) in (1, -1)
+    return saved_values.setting(_node(EXAMPLES[name]), "dim") in (1, -1)
 
 
 def _named_nodes() -> Assumptions:
@@ -55,14 +55,24 @@ def _named_nodes() -> Assumptions:
 
 
 def _has_saved_axes(name: str, axes: list[Any]) -> bool:
-    node = _node(EXAMPLES[name])
-    return [getattr(node, attribute) for attribute in nodes.axis_attributes(type(node))] == axes
+    return nodes.saved_axes(_node(EXAMPLES[name])) == axes
 
 
 def _is_packed_under_hooks() -> bool:
     with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach):
         hook, output = runtime.pack_hook(), _Double.apply(_leaf())
-    return hook is Tensor.detach and nodes.has_packed_tensors(output.grad_fn)
+        picked = EXAMPLES["Index"](_leaf(), torch.tensor([1, 0], device="cpu"))
+    is_packed = saved_values.packed_indices(picked.grad_fn)[1]
+    return hook is Tensor.detach and is_packed and not saved_values.function_tensors(output.grad_fn)
+
+
+def _has_settings(name: str, settings: dict[str, Any]) -> bool:
+    node = _node(EXAMPLES[name])
+    return all(saved_values.setting(node, key) == value for key, value in settings.items())
+
+
+def _saves_its_index() -> bool:
+    return saved_values.tensor(_node(EXAMPLES["IndexSelect"]), "index").tolist() == [1, 0]
 
 
 def _node_contents() -> Assumptions:
@@ -75,6 +85,10 @@ def _node_contents() -> Assumptions:
 
     for name, axes in (("Transpose", [0, 1]), ("Permute", [(1, 0)]), ("Select", [0])):
         yield f"{name}Backward._saved_dim", functools.partial(_has_saved_axes, name, axes)
+    for name, settings in SETTINGS.items():
+        names = ", ".join(f"_saved_{key}" for key in settings)
+        yield f"{name}Backward.{names}", functools.partial(_has_settings, name, settings)
+    yield "IndexSelectBackward._saved_index", _saves_its_index
     yield "Node._saved_indices", lambda: len(nodes.saved_indices(_node(EXAMPLES["Index"]))) == 2
     yield "Node._saved_other", lambda: nodes.saved_operand(_node(EXAMPLES["Div"]), 1) == 2
     yield "Node._saved_self", lambda: nodes.saved_operand(_node(lambda x, i: i * x), 0)[0] == 1

@@ -21,6 +21,8 @@ hooks_of: Callable[[Tensor], dict[int, Any] | None] = attrgetter("_backward_hook
 is_view: Callable[[Tensor], bool] = methodcaller("_is_view")
 # What a `TorchFunctionMode` is called with when `base_of` is.
 BASE_QUERY = getattr(private("torch.Tensor._base"), "__get__", None)
+# The name of the function behind `F.grouped_mm`. Under another name it would take the slow rule.
+GROUPED_MM = "_grouped_mm"
 
 FakeTensor = private("torch._subclasses.fake_tensor.FakeTensor")
 assert_async = private("torch._assert_async")

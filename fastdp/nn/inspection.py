@@ -1,4 +1,4 @@
-"""Refuses what no probe can see: modules that couple samples, or write data into the model."""
+"""Refuses what no gradient shows: modules that couple samples, or write data into the model."""
 
 import functools
 from collections.abc import Callable, Iterable, Mapping

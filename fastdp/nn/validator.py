@@ -30,7 +30,7 @@ class ModuleValidator:
     """Finds and replaces the modules that mix samples or store data, with Opacus's interface.
 
     It looks at each module's class and settings. It cannot see mixing inside a `forward`:
-    the clipper's probe and `fastdp.verify` look for that.
+    the clipper's backward and `fastdp.verify` look for that.
 
     Example:
         >>> model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8))

@@ -22,7 +22,7 @@ from tests.truth import TOLERANCE
 
 @pytest.fixture
 def settled_step(device, monkeypatch):
-    """Checks the step after the probe, and returns its plan and what it launched."""
+    """Checks the second step, and returns its plan and what it launched."""
 
     def run(name, backend, length=6, routes=None, **options):
         model, inputs, losses_fn, truth = prepared(name, length)

@@ -15,7 +15,7 @@ from tests.distributed.pair import from_all
 from tests.training import records
 from tests.truth import loop, wavy_losses
 
-# For each step and rank, the sizes of its physical batches. Unequal sizes probe unequally often.
+# For each step and rank, the sizes of its physical batches.
 UNEVEN = [([], [5]), ([2], [9]), ([3, 0, 1], [0]), ([11], [2, 2]), ([], []), ([4], [4])]
 
 

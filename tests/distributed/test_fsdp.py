@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fastdp
 from fastdp import FastDPError
-from fastdp._engine.rows.probe import ProbePass
+from fastdp._engine.rows.probe import Probe
 from tests.distributed.pair import from_all, on_two_ranks
 from tests.distributed.runs import (
     UNEVEN,
@@ -34,6 +34,7 @@ from tests.distributed.runs import (
     tokens,
     whole,
 )
+from tests.engine.rows.programs import masked_apart
 from tests.training import make_private, small_model
 from tests.truth import Lambda, every_layer, loop, mlp, randomised, wavy_losses
 
@@ -114,26 +115,17 @@ def test_per_layer_clipping(schedule):
 
 
 @on_two_ranks
-def test_pruned_probes_and_zero_weights():
-    """Behind a zero weight, sites are probed on their own until the first update wakes them."""
+def test_pruned_probes():
+    """Only the first block is probed, by passes whose number differs between the ranks."""
     reference = deep()
-    reference[1][2].weight.data.zero_()
+    reference[0].append(Lambda(lambda m, h: masked_apart(h[:, None])[:, 0]))
     reference[2].requires_grad_(False)
     model = sharded(copy.deepcopy(reference))
     steps = [([3, 2, 2], [1, 1]), ([2], [4]), ([3], [2, 9])]
-    with mock.patch.object(ProbePass, "run", autospec=True, side_effect=ProbePass.run) as spy:
+    with mock.patch.object(Probe, "_run", autospec=True, side_effect=Probe._run) as spy:
         assert_trains_like_loop(model, two_pass(model, 0.5), reference, rows, 0.5, steps=steps)
     pruned = sum(call.args[2] is not None for call in spy.call_args_list)
     assert len(set(from_all(pruned))) == 2
-
-
-@on_two_ranks
-def test_a_weight_is_zero_only_if_all_its_shards_are():
-    model = nn.Sequential(nn.Linear(4, 2, bias=False), nn.Linear(2, 2, bias=False)).double()
-    model[0].weight.data[1] = model[1].weight.data[:] = 0
-    clipper = two_pass(sharded(model)).clipper
-    clipper.backward(wavy_losses(model, rows(2)))
-    assert [slot.is_zero() for slot in clipper.__fastdp_core__.slots] == [False, True]
 
 
 @on_two_ranks

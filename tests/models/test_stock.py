@@ -5,6 +5,7 @@ import torch
 import transformers
 
 import fastdp
+from tests.engine.rows.oracle import layouts_of, passes_of
 from tests.models.zoo import ZOO, causal, gpt2, moved, slow_share, text
 from tests.truth import assert_sums, loop
 
@@ -13,9 +14,11 @@ pytestmark = pytest.mark.slow
 
 def assert_step(model, clipper, case, inputs, truth):
     model.zero_grad()
-    clipper.backward(case.losses(model, *inputs))
+    passes = passes_of(clipper, case.losses(model, *inputs))
     assert_sums(model, truth, clipper.max_grad_norm)
     torch.testing.assert_close(clipper.norms.double(), truth.norms, rtol=4e-5, atol=0)
+    assert set(layouts_of(clipper).values()) == {"proved"}
+    return passes
 
 
 @pytest.mark.parametrize("name", ZOO)
@@ -27,7 +30,7 @@ def test_one_clipper_matches_the_loop_at_every_size(name):
         inputs = case.inputs(*size)
         truth = loop(untouched, inputs, case.losses)
         clipper = clipper or fastdp.Clipper(model, truth.middle_bound)
-        assert_step(model, clipper, case, inputs, truth)
+        assert assert_step(model, clipper, case, inputs, truth) == 1
         assert slow_share(model, clipper) < case.slow_share
 
 
@@ -80,3 +83,22 @@ def test_verify_copes_with_dropout_and_finds_a_token_count_divisor():
     assert verdict, verdict
     verdict = fastdp.verify(model, lambda m, b: causal(m, **b) / b.mask.sum(), batch)
     assert any("coupled" in problem for problem in verdict.problems)
+
+
+@pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
+def test_lora_with_checkpointing_on_pairs():
+    def losses(model, ids):
+        ids = ids.transpose(0, 1).flatten(0, 1)
+        chosen, rejected = causal(model, ids, None, ids).chunk(2)
+        return -torch.nn.functional.logsigmoid(rejected - chosen)
+
+    model = ZOO["lora_moved"].build()
+    untouched = copy.deepcopy(model)
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    model.enable_input_require_grads()
+    clipper = fastdp.Clipper(model, 0.1)
+    for pairs in (3, 2, 1):
+        ids = torch.randint(3, 60, (pairs, 2, 5))
+        model.zero_grad()
+        assert passes_of(clipper, losses(model, ids)) == 1
+        assert_sums(model, loop(untouched, [ids], losses), 0.1, 1e-4)

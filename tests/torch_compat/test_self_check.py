@@ -13,6 +13,7 @@ from torch import nn
 import fastdp
 from fastdp._torch_compat import lookup, nodes, self_check
 from fastdp._torch_compat.node_examples import EXAMPLES
+from fastdp._torch_compat.node_families import FAMILIES
 
 # The two that are left out also name an axis and a layer.
 OPERATIONS = EXAMPLES.keys() - {"T", "Embedding"}
@@ -104,7 +105,7 @@ def test_the_check_runs_after_the_main_thread_has_ended():
 def test_every_operation_that_is_named_is_checked():
     constants = [value for name, value in vars(nodes).items() if name.isupper() and name != "LEAF"]
     named = set().union(*({value} if isinstance(value, str) else value for value in constants))
-    assert named == set(EXAMPLES)
+    assert named <= set(EXAMPLES) <= named | FAMILIES.keys()
 
 
 def private_uses(tree):

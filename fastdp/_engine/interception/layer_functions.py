@@ -13,6 +13,7 @@ from torch import Tensor
 
 from fastdp._engine.interception.site_factory import Sites
 from fastdp._engine.sites import rules
+from fastdp._torch_compat.tensors import GROUPED_MM
 from fastdp.errors import FastDPError
 from fastdp.kernels.numerics import wide
 
@@ -32,6 +33,25 @@ def addmm(
         return linear(sites, mat1, mat2.t(), input)
     product = alpha * torch.matmul(mat1, mat2)
     return product + beta * input.to(product.dtype) if beta else product
+
+
+def grouped_mm(
+    sites: Sites,
+    input: Tensor,
+    mat2: Tensor,
+    offs: Tensor | None = None,
+    bias: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Any:
+    """Rows that are sorted by expert, times each expert's weight."""
+    is_plain = bias is None and out_dtype in (None, input.dtype)
+    if offs is None or not is_plain or (input.dim(), mat2.dim()) != (2, 3):
+        return NotImplemented
+    if not (sites.is_data(input) and sites.is_weight(mat2)):
+        return NotImplemented
+    transposed = mat2.is_contiguous()
+    weight = mat2 if transposed else mat2.mT
+    return sites.run(rules.ExpertsRule(offs, transposed), input, weight, None)
 
 
 def _per_axis(setting: Any, axes: int) -> tuple[int, ...]:
@@ -279,6 +299,7 @@ def prelu(sites: Sites, input: Tensor, weight: Tensor) -> Any:
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     "linear": linear,
     "addmm": addmm,
+    GROUPED_MM: grouped_mm,
     **{f"conv{n}d": conv for n in (1, 2, 3)},
     **{f"conv_transpose{n}d": conv_transpose for n in (1, 2, 3)},
     "__getitem__": index,

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from fastdp._containers import tensors_in
+from fastdp._engine import input_marks
 from fastdp._engine.interception import (
     broadcast_functions,
     layer_functions,
@@ -21,6 +22,7 @@ from fastdp._engine.interception import (
 from fastdp._engine.interception.origins import (
     DATA,
     WEIGHT,
+    is_marked_data,
     is_marked_weight,
     mark_data,
     mark_inputs,
@@ -126,6 +128,8 @@ class Interceptor(TorchFunctionMode):
         self.needed = self.needed_in_backward = False
         # Whether the model was given arrays, lists or text, to make tensors of.
         self.raw_inputs = False
+        # The Python functions whose bodies it is running.
+        self._open: set[Function] = set()
 
     @property
     def is_active(self) -> bool:
@@ -161,6 +165,10 @@ class Interceptor(TorchFunctionMode):
         if name == "__getitem__" and _is_one_integer(args[1]) and self.sites.is_weight(args[0]):
             # As an expert is picked: the result is still a weight, whatever chose it.
             args = (args[0], int(args[1]))
+        if name == "requires_grad_" and is_marked_data(args[0]) and not args[0].requires_grad:
+            # Transformers does this to its embeddings' output, for checkpointing.
+            input_marks.mark_activation(args[0])
+            self.needed = True
         origins = [origin(tensor, channel) for tensor in _sources(name, args, kwargs)]
         on_data = DATA in origins
         if self.raw_inputs and not on_data:
@@ -222,9 +230,14 @@ class Interceptor(TorchFunctionMode):
             rule = broadcast_functions.FUNCTIONS.get(name, broadcast_functions.pointwise)
             if "out" not in kwargs and _fits(rule, sites, func, *args, **kwargs):
                 result = rule(sites, func, *args, **kwargs)
-        elif opened := _opened(func):
-            with self:
-                return opened(*args, **kwargs)
+        elif func not in self._open and (opened := _opened(func)):
+            # A method such as `unflatten` calls its built-in namesake, which comes here as itself.
+            self._open.add(func)
+            try:
+                with self:
+                    return opened(*args, **kwargs)
+            finally:
+                self._open.discard(func)
         if result is not NotImplemented:
             return result
         if not on_data:

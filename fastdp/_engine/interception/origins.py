@@ -1,17 +1,17 @@
 """Tells sample data from weights and constants while a model runs.
 
-An origin decides where sites are made, and the probe finds every layout. So a wrong origin never
+An origin decides where sites are made, and layouts are found apart from it. So a wrong origin never
 makes a gradient inexact. But data that is taken for a constant may be mixed without a refusal.
 """
 
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from fastdp._containers import items_of
 from fastdp._engine.graph import Edge, is_site_node, walk
+from fastdp._engine.input_marks import is_broadcast
 from fastdp._engine.sites.contract import is_guarded
 from fastdp._torch_compat.nodes import LEAF, is_compiled
 from fastdp._torch_compat.tensors import base_of
@@ -31,6 +31,10 @@ def mark_weight(tensor: Tensor, channel: int) -> Tensor:
     if tensor.grad_fn is not None:
         tensor.__dict__[_MARK] = channel
     return tensor
+
+
+def is_marked_data(tensor: Tensor) -> bool:
+    return tensor.__dict__.get(_MARK) == DATA
 
 
 def is_marked_weight(tensor: Tensor) -> bool:
@@ -81,19 +85,6 @@ def _data_in(value: Any, depth: int = 6) -> list[Any]:
     return [item for part in parts for item in _data_in(part, depth - 1)]
 
 
-def _is_broadcast(tensor: Tensor, others: list[Tensor]) -> bool:
-    """Whether it is for all samples: `[1, ...]` beside a larger batch, or positions `[T]`."""
-    if tensor.dim() == 0:
-        return True
-    if len(tensor) == 1:
-        return any(len(other) != 1 for other in others)
-    if tensor.dim() > 1 or tensor.is_floating_point() or tensor.dtype == torch.bool:
-        return False
-    return any(len(tensor) in other.shape[1:] for other in others) and bool(
-        (tensor.diff() == 1).all()
-    )
-
-
 def mark_inputs(inputs: list[Any], channel: int) -> bool:
     """Marks the model's inputs as data. Returns whether some of them are not yet tensors."""
     items = [item for value in inputs for item in _data_in(value)]
@@ -101,7 +92,7 @@ def mark_inputs(inputs: list[Any], channel: int) -> bool:
     for tensor in tensors:
         if isinstance(tensor, nn.Parameter) or origin(tensor, channel) == WEIGHT:
             continue
-        if _is_broadcast(
+        if is_broadcast(
             tensor, [other for other in tensors if other is not tensor and other.dim()]
         ):
             tensor.__dict__.pop(_MARK, None)

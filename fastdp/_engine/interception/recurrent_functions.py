@@ -41,7 +41,7 @@ _CELLS: dict[str, Cell] = {
 def _linear(sites: Sites, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     output = sites.linear(sites.marked(x, True), weight, bias)
     if is_site_node(output.grad_fn):
-        # A packed batch is sorted by length, which the probe must not take for mixing.
+        # A packed batch is sorted by length, which must not be taken for mixing.
         output.grad_fn.sorted = True  # type: ignore[union-attr]
     return output
 

@@ -1,25 +1,29 @@
-"""Gives every site its layout: from memory where that is safe, and else from the probe."""
+"""Gives every site its layout: by proof where the rules reach, and else by the probe.
 
-from collections import Counter
+Only two findings of the probe outlast a step, each for one exact graph: that a guess or a
+declaration held, and the layouts inside a compiled graph.
+"""
+
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
-from torch import Tensor
-
-from fastdp._engine import graph, refusals
-from fastdp._engine.graph import behind
+from fastdp._engine import graph, input_marks, refusals
 from fastdp._engine.objective import Objective
-from fastdp._engine.parameters import Slot
-from fastdp._engine.rows import layouts
+from fastdp._engine.rows import proof_cache
 from fastdp._engine.rows.boundary import Boundary, find_boundary
-from fastdp._engine.rows.group_testing import Reading
-from fastdp._engine.rows.layouts import SILENT, Layout, Pattern, Regular
-from fastdp._engine.rows.probe import CompiledSite, ProbePass, compiled_key, layout_of, probe
-from fastdp._engine.rows.reindexing import Reindexing
-from fastdp._engine.sample_grads.base import SampleGrad
-from fastdp._engine.sites.contract import SiteNode
+from fastdp._engine.rows.claims import CheckedGraph, Claims, forms_of
+from fastdp._engine.rows.compiled import CompiledLayouts
+from fastdp._engine.rows.declaration import Declaration
+from fastdp._engine.rows.layouts import SILENT, Regular
+from fastdp._engine.rows.order import check_order
+from fastdp._engine.rows.probe import Probe
+from fastdp._engine.rows.proved_rows import ProvedRows
 from fastdp._torch_compat import nodes
-from fastdp.errors import FastDPError
+
+# How a layout is known. docs/rows.md says what each means.
+PROVED, PROBED, DECLARED, ASSUMED = "proved", "probed", "declared", "assumed"
+_MOST_GRAPHS = 256
+_NONE_COMPILED = CompiledLayouts()
 
 
 class AssignedRows(NamedTuple):
@@ -27,187 +31,118 @@ class AssignedRows(NamedTuple):
 
     objective: Objective
     boundary: Boundary
-    # Sites in compiled graphs have no node to hold a layout, so they ask during the pass.
-    assigner: "RowAssigner"
+    compiled: CompiledLayouts
+    # How the layouts of a parameter's sites are known, by its id, unless all are proved.
+    known: dict[int, str]
 
 
 class RowAssigner:
-    """Remembers the layouts that one clipper's probes have found."""
+    """Assigns the rows of one clipper's graphs."""
 
     def __init__(self) -> None:
-        self._links: set[tuple[object, object]] = set()
-        self._largest_batch = 0
-        # By key: the patterns that no probe has ruled out, for the sites that keep their layout.
-        self._patterns: dict[Hashable, set[Pattern]] = {}
-        self._remembered: set[Hashable] = set()
-        # The keys of sites in chains, and of those that had no gradient to show.
-        self._chained: set[Hashable] = set()
-        self._silent: set[Hashable] = set()
-        # Compiled sites that are not proven, with the layout to assume meanwhile.
-        self._assumed: dict[Hashable, tuple[Slot, set[Pattern]]] = {}
-        # Zero weights, which let no gradient through.
-        self._blocking: set[Slot] = set()
+        self._proofs = proof_cache.ProofCache()
+        self._graphs: dict[Hashable, CheckedGraph] = {}
+        # The forms of the inputs that a larger batch has shown to have a row for each sample.
+        self._inputs: set[Hashable] = set()
+        # The graphs whose first site has shown where the samples are beyond doubt.
+        self._anchored: set[Hashable] = set()
 
-    def assign_rows(self, objective: Objective) -> AssignedRows:
+    def assign_rows(self, objective: Objective, owners: Any = None) -> AssignedRows:
         """Sets the `layout` of each site, or refuses a graph that cannot be clipped exactly."""
-        objective.check_leaves()
-        is_new = not objective.survey.links <= self._links
-        if is_new:
-            graph.refuse_reentrant_checkpoints(objective.survey)
-        self._set_layouts(objective, is_new)
-        return AssignedRows(objective, find_boundary(objective), self)
-
-    def _set_layouts(self, objective: Objective, is_new: bool) -> None:
-        """Gives each site its remembered layout, and probes those that have none."""
-        sites, samples = objective.survey.sites, objective.samples
-        if samples < 2:
-            for site in sites:
+        objective.check_leaves(self._inputs)
+        survey, samples = objective.survey, objective.samples
+        graph.refuse_reentrant_checkpoints(survey)
+        declaration = None if owners is None else Declaration(owners, samples, survey.sites)
+        if samples < 2 or not survey.edges:
+            for site in survey.sites:
                 empty = samples == 0 or 0 in site.shape
                 site.layout = SILENT if empty else Regular(0, 1, 1, site.shape[0])
-            return
-        # A small batch can hide mixing that a much larger one shows.
-        if is_new or samples > 2 * self._largest_batch or self._is_unblocked(objective):
-            self._probe(objective, sites, None)
-            self._links |= objective.survey.links
-            self._largest_batch = max(self._largest_batch, samples)
-            return
-        doubtful = [site for site in sites if not self._recall(site, samples)]
-        if not (doubtful or self._assumed):
-            return
-        assumed = {key: slot for key, (slot, _) in self._assumed.items()}
-        assumed = {
-            key: slot for key, slot in assumed.items() if id(slot.parameter) in objective.reached
-        }
-        leaves = {id(leaf): leaf for site in doubtful for leaf in site.leaves}
-        leaves.update((id(slot.parameter), slot.parameter) for slot in assumed.values())
-        keys = {site.key for site in doubtful} | assumed.keys()
-        if keys <= self._silent:
-            answers = ProbePass(objective).run(None, list(leaves.values())) if keys else {}
-            if all(answer.is_silent for site, answer in answers.items() if site.key in keys):
-                for site in doubtful:
-                    site.layout = SILENT
-                return
-        self._probe(objective, doubtful, list(leaves.values()))
+            return AssignedRows(objective, find_boundary(objective), _NONE_COMPILED, {})
+        has_claims = declaration is not None or survey.opaque or survey.draws_anew
+        key = None if has_claims else proof_cache.key_of(objective)
+        if boundary := self._proofs.recall(key, survey.sites):
+            objective.check_anchor(self._anchored)
+            return AssignedRows(objective, boundary, _NONE_COMPILED, {})
+        if len(self._graphs) + len(self._anchored) > _MOST_GRAPHS:
+            self._graphs.clear()
+            self._anchored.clear()
+        checked = CheckedGraph()
+        if has_claims:
+            checked = self._graphs.setdefault(graph.fingerprint(survey), checked)
+        compiled, known = _prove_and_probe(objective, declaration, checked)
+        check_order(objective)
+        objective.check_anchor(self._anchored)
+        boundary = find_boundary(objective)
+        self._inputs.update(map(input_marks.form_of, objective.inputs.values()))
+        if not known:
+            self._proofs.keep(key, survey.sites, boundary)
+        return AssignedRows(objective, boundary, compiled, known)
 
-    def compiled_layout(
-        self, objective: Objective, parameter: Tensor, sample_grad: SampleGrad, grads: Tensor
-    ) -> Layout:
-        """The layout of a compiled site, which is too late to probe once its pass is running."""
-        if objective.samples == 0 or not grads.numel():
-            return SILENT
-        if objective.samples == 1:
-            return Regular(0, 1, 1, len(grads))
-        key = compiled_key(parameter, sample_grad, grads)
-        if key in self._silent and len(grads) != objective.samples:
-            return SILENT
-        patterns = self._assumed[key][1] if key in self._assumed else self._patterns.get(key, set())
-        if len(patterns) > 1 and Pattern(0, 1, 0) in patterns and Pattern(0, 0, 1) not in patterns:
-            # It is too late to probe, and a sample's rows that lay together are taken to stay so.
-            patterns = {Pattern(0, 1, 0)}
-        fits = sorted(filter(None, (p.fit(grads.shape, objective.samples) for p in patterns)))
-        if not fits or fits[0] != fits[-1]:
-            self._links.clear()
-            raise FastDPError(
-                f"In the compiled layer of parameter {objective.slot(parameter).name!r}, the rows "
-                f"{list(grads.shape)} do not follow a known layout for {objective.samples} "
-                "samples. Run the step again, or leave this layer out of torch.compile."
-            )
-        return fits[0]
 
-    def _recall(self, site: SiteNode, samples: int) -> bool:
-        """Sets the site's layout from memory. Returns False if it must be probed instead."""
-        site.layout = None
-        if 0 in site.shape:
-            site.layout = SILENT
-        elif site.key in self._remembered:
-            site.layout = layouts.only_fit(self._patterns[site.key], site.shape, samples)
-        return site.layout is not None or site.key in self._chained
+def _prove_and_probe(
+    objective: Objective, declaration: Declaration | None, checked: CheckedGraph
+) -> tuple[CompiledLayouts, dict[int, str]]:
+    """Sets every layout. Returns those in compiled graphs, and how each is known."""
+    rows = ProvedRows(objective, declaration, checked.refuted(objective))
+    if not (rows.declared or rows.proof.opaque or objective.survey.draws_anew):
+        _probe_the_rest(objective, rows)
+        return _NONE_COMPILED, _known(rows)
+    claims = checked.claims_of(objective, rows)
+    claims.compiled.probed = None
+    has_compiled = any(map(nodes.is_compiled, rows.proof.opaque))
+    # A small batch can hide mixing that a much larger one shows.
+    is_confirmed = objective.samples <= 2 * claims.largest_batch
+    if is_confirmed and (not has_compiled or claims.compiled.can_be_assumed()):
+        _probe_the_rest(objective, rows)
+        return claims.compiled, _known(rows)
+    claimed = [site for site in objective.survey.sites if site.layout not in (None, SILENT)]
+    probe = Probe(objective, rows.unproved, claimed, rows.proof.guesses)
+    if refuted := probe.contradicted.difference(claimed):
+        checked.refute(objective, refuted)
+        return _prove_and_probe(objective, declaration, checked)
+    for site in (site for site in claimed if site in probe.contradicted):
+        if rows.declared:
+            raise refusals.contradicted(objective.slot(site.leaves[0]))
+        raise objective.mixed(site.leaves[0], refusals.MIXED_LATER)
+    is_settled = _confirm(objective, rows, probe, claims)
+    return claims.compiled, _known(rows, ASSUMED if is_settled else PROBED)
 
-    def _is_unblocked(self, objective: Objective) -> bool:
-        """Whether a weight has moved whose zeros hid the sites behind it from the last probe."""
-        present = (slot for slot in self._blocking if id(slot.parameter) in objective.reached)
-        return not all(slot.is_zero() for slot in present)
 
-    def _probe(
-        self, objective: Objective, wanted: list[SiteNode], leaves: list[Tensor] | None
-    ) -> None:
-        """Probes the `wanted` sites, whose parameters are `leaves`, and sets their layouts."""
-        readings = probe(objective, leaves)
-        for site in wanted:
-            site.layout = SILENT if site.on_data or 0 in site.shape else None
-        for site, reading in readings.items():
-            if not isinstance(site, CompiledSite):
-                site.layout = layout_of(site, reading)
-        self._check_entries(objective, readings)
-        self._remember(objective, wanted, readings, anew=leaves is None)
+def _take_layouts(rows: ProvedRows, probe: Probe) -> dict[Any, Any]:
+    """Sets the layouts that the probe has read, and returns those of compiled sites."""
+    found = probe.layouts()
+    for site in rows.unproved:
+        site.layout = found.pop(site, SILENT if site.on_data else None)
+    return found
 
-    def _check_entries(self, objective: Objective, readings: dict[Any, Reading]) -> None:
-        """Checks the sites where data enters, which no other site can vouch for."""
-        sites: list[Any] = objective.survey.sites
-        sites = [site for site in sites if site.on_data and site.layout is not SILENT]
-        for site in sites:
-            if site not in readings or readings[site].regular or getattr(site, "sorted", False):
-                continue
-            # The samples in another order: each loss then has another sample's input.
-            shuffled = (
-                readings[site].owners_seen == site.shape[site.layout.axis] == objective.samples
-            )
-            if shuffled and sum(getattr(one, "on_data", False) for one in behind([site])) == 1:
-                raise objective.mixed(site.leaves[0], refusals.REORDERED)
-        first = min(sites, key=nodes.creation_order, default=None)
-        if first is not None and first in readings and first.key not in self._remembered:
-            objective.check_anchor(first)
 
-    def _remember(
-        self, objective: Objective, wanted: list[SiteNode], readings: dict[Any, Reading], anew: bool
-    ) -> None:
-        """Sorts the probed sites by what later steps may assume of them."""
-        reindexing = Reindexing(objective.root, objective.samples)
-        by_key: dict[Hashable, list[Any]] = {site.key: [] for site in wanted}
-        for site in readings:
-            by_key.setdefault(site.key, []).append(site)
-        # No gradient at all, not even zeros, comes to a site that lies behind another's weight.
-        unreached = {site.key for site in wanted if not site.on_data and 0 not in site.shape}
-        unreached -= {site.key for site in readings}
-        uses = Counter(id(leaf) for site in readings for leaf in site.leaves)
-        for key, sites in by_key.items():
-            self._assumed.pop(key, None)
-            for memory in (self._remembered, self._chained, self._silent):
-                memory.discard(key)
-            if not sites and key in unreached:
-                self._chained.add(key)
-            elif all(not readings[site].owners_seen and readings[site].layout for site in sites):
-                self._silent.add(key)
-            elif all(not site.on_data and site.layout in (None, SILENT) for site in sites):
-                self._chained.add(key)
-            else:
-                self._learn(key, [(site, readings[site]) for site in sites], reindexing)
-        for site, reading in readings.items():
-            if isinstance(site, CompiledSite):
-                site.slot.shared |= uses[id(site.slot.parameter)] > 1
-                if site.key not in self._remembered:
-                    assumed = layouts.patterns_of(reading.regular[0]) if reading.regular else set()
-                    self._assumed[site.key] = site.slot, assumed
-        if anew:
-            reached = set(objective.reached.values())
-            zero = {slot for slot in reached if slot.is_weight and slot.is_zero()}
-            self._blocking = self._blocking - reached | zero
+def _probe_the_rest(objective: Objective, rows: ProvedRows) -> None:
+    leaves = [*rows.doubtful_inputs, *(leaf for site in rows.unproved for leaf in site.leaves)]
+    if leaves:
+        distinct = list({id(leaf): leaf for leaf in leaves}.values())
+        _take_layouts(rows, Probe(objective, rows.unproved, leaves=distinct))
 
-    def _learn(
-        self, key: Hashable, found: list[tuple[Any, Reading]], reindexing: Reindexing
-    ) -> None:
-        """Narrows a key's patterns, and trusts them if they are unambiguous and not reindexed."""
-        patterns = set.intersection(
-            *(set().union(*map(layouts.patterns_of, reading.regular)) for _, reading in found)
-        )
-        # A site that has contradicted itself is left with none, and is probed in every step.
-        self._patterns[key] = patterns & self._patterns.get(key, patterns)
-        if not self._patterns[key] or any(len(reading.regular) != 1 for _, reading in found):
-            return
-        if max(reading.owners_seen for _, reading in found) > 1 and not any(
-            reindexing.follows_compiled_graphs()
-            if isinstance(site, CompiledSite)
-            else reindexing.follows(site, site.shape[reading.regular[0].axis])
-            for site, reading in found
-        ):
-            self._remembered.add(key)
+
+def _confirm(objective: Objective, rows: ProvedRows, probe: Probe, claims: Claims) -> bool:
+    """Takes a probe that contradicted no claim. Returns whether compiled layouts can be reused."""
+    found, is_settled = _take_layouts(rows, probe), True
+    outputs = [forms_of(*item) for item in rows.proof.opaque.items() if nodes.is_compiled(item[0])]
+    if outputs:
+        is_settled = claims.compiled.learn(found, objective.reached.values())
+        is_settled &= not any(None in forms for forms in outputs)
+    # Of more samples than there are sequences, two must share one.
+    sequences = rows.declaration.sequences if rows.declaration else 1
+    if is_settled and probe.has_seen(rows.declared, sequences + 1):
+        claims.largest_batch = max(claims.largest_batch, objective.samples)
+    return is_settled
+
+
+def _known(rows: ProvedRows, opaque: str = ASSUMED) -> dict[int, str]:
+    """How the layouts of each parameter's sites are known, by its id, unless all are proved."""
+    proof, found = rows.proof, dict[int, str]()
+    for how, starts in ((PROBED, proof.probed), (opaque, proof.opaque), (DECLARED, rows.declared)):
+        for node in graph.behind(starts):
+            if type(node) is nodes.LEAF:
+                found[id(node.variable)] = how
+    found.update((id(leaf), PROBED) for site in rows.unproved for leaf in site.leaves)
+    return found

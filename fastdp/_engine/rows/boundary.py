@@ -13,7 +13,7 @@ from fastdp._engine.graph import Edge, behind, is_site_node, walk
 from fastdp._engine.objective import Objective
 from fastdp._engine.rows.layouts import SILENT
 from fastdp._engine.sites import broadcast
-from fastdp._torch_compat.nodes import GATHERS, LEAF, SCATTERS, is_compiled, node_type, operation
+from fastdp._torch_compat.nodes import LEAF, is_compiled, node_type
 
 
 class Boundary(NamedTuple):
@@ -37,9 +37,7 @@ def _is_covered(head: Any, covered: set[Any]) -> bool:
             if node.layout is None:
                 return None
             return () if node.on_data else node.next_functions[: node.first_weight]
-        if type(node) is LEAF or operation(node) in GATHERS | SCATTERS:
-            return None
-        return node.next_functions
+        return None if type(node) is LEAF else node.next_functions
 
     visited = walk([head], follow)
     covered.update(visited or ())

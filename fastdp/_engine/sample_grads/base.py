@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from fastdp import ops
-from fastdp._engine.rows.layouts import Layout
+from fastdp._engine.rows.layouts import Regular
 from fastdp._engine.sample_grads.routes import (
     GHOST,
     KEEP,
@@ -43,15 +43,18 @@ class SampleGrad(ABC):
         """Returns it on the `wanted` route if it has that one, and else on the cheapest."""
         return self
 
-    def grouped(self, layout: Layout) -> "SampleGrad":
+    def grouped(self, layout: Regular) -> "SampleGrad":
         """Adds up the rows of each sample, if it has one gradient for each row of the layout."""
-        return self._with(*(layout.by_sample(tensor).flatten(1, 2) for tensor in self.tensors))
+        return self.with_tensors(
+            *(layout.by_sample(tensor).flatten(1, 2) for tensor in self.tensors)
+        )
 
     def chunk(self, samples: slice) -> "SampleGrad":
         """Returns that of only some samples."""
-        return self._with(*(tensor[samples] for tensor in self.tensors))
+        return self.with_tensors(*(tensor[samples] for tensor in self.tensors))
 
-    def _with(self, *tensors: Tensor) -> "SampleGrad":
+    def with_tensors(self, *tensors: Tensor) -> "SampleGrad":
+        """Returns one of the same kind and settings."""
         other = copy.copy(self)
         other.tensors = tensors
         return other
@@ -86,9 +89,9 @@ class KeptGrad(SampleGrad):
     def bytes_per_sample(self) -> int:
         return _bytes_per_sample(self.tensors[0])
 
-    def grouped(self, layout: Layout) -> SampleGrad:
+    def grouped(self, layout: Regular) -> SampleGrad:
         grads = self.tensors[0]
-        return self._with(layout.by_sample(grads).sum(1, dtype=wide(grads.dtype)))
+        return self.with_tensors(layout.by_sample(grads).sum(1, dtype=wide(grads.dtype)))
 
     def kept(self) -> "KeptGrad":
         return self

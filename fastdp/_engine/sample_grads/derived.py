@@ -6,16 +6,18 @@ time all uses of the weight have been seen. They are then *pulled* through the c
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from fastdp._engine.graph import Edge, behind, inputs_until_sites, is_site_node
+from fastdp._engine.graph import Edge, behind, is_site_node
+from fastdp._engine.sample_grads import channelwise
 from fastdp._engine.sample_grads.base import KeptGrad, SampleGrad, SlowGrad
 from fastdp._engine.sample_grads.factored import LinearGrad
+from fastdp._engine.sample_grads.ragged import RaggedLinearGrad
 from fastdp._engine.sample_grads.routes import GHOST, SLOW
 from fastdp._engine.sample_grads.shared import merge
 from fastdp._engine.streams import CallerStreams
@@ -24,6 +26,9 @@ from fastdp._torch_compat import nodes
 from fastdp._torch_compat.nodes import LEAF
 from fastdp._torch_compat.tensors import aten_overloads
 from fastdp.kernels.numerics import wide
+
+# Fitting a normalisation waits for the device, which is worse than so many per-sample values.
+_WORTH_A_WAIT = 1 << 20
 
 
 @functools.cache
@@ -51,7 +56,7 @@ def _shortened(edge: Edge, sample_grad: SampleGrad) -> tuple[Edge, SampleGrad]:
     """Skips the nodes that leave a sample grad as it is: copies, casts and transposes."""
     while type(edge[0]) is not LEAF:
         name, source = _native_name(edge[0]), edge[0].next_functions[0]
-        if name == nodes.TRANSPOSE and isinstance(sample_grad, LinearGrad):
+        if name == nodes.TRANSPOSE and isinstance(sample_grad, LinearGrad | RaggedLinearGrad):
             sample_grad = sample_grad.transposed()
         elif name in nodes.COPIES:
             here, there = _metadata(edge), _metadata(source)
@@ -64,12 +69,19 @@ def _shortened(edge: Edge, sample_grad: SampleGrad) -> tuple[Edge, SampleGrad]:
     return edge, sample_grad
 
 
-def _segment(head: Any) -> tuple[list[Any], list[Edge]]:
+def _segment(
+    head: Any, is_end: Callable[[Any], bool] = is_site_node
+) -> tuple[list[Any], list[Edge]]:
     """The nodes from `head` back to parameters and sites, and the edges into those."""
-    graph = behind([head], inputs_until_sites)
-    last = {node for node in graph if type(node) is LEAF or is_site_node(node)}
+    graph = behind([head], lambda node: () if is_end(node) else node.next_functions)
+    last = {node for node in graph if type(node) is LEAF or is_end(node)}
     ends = dict.fromkeys(edge for edges in graph.values() for edge in edges if edge[0] in last)
     return [node for node in graph if node not in last], list(ends)
+
+
+def _ends_normalisation(node: Any) -> bool:
+    """Whether it is any site but a broadcast among weights, such as of each channel's mean."""
+    return is_site_node(node) and not (getattr(node, "expands_whole", False) and not node.on_data)
 
 
 def _slopes(edge: Edge, chain: list[Any], ends: list[Edge]) -> tuple[Tensor | None, ...] | None:
@@ -119,6 +131,8 @@ class Chains:
         self._hooks: list[Any] = []
         # For each pull that is running, the nodes and the parameters' ids that it may visit.
         self._pulls: list[set[Any]] = []
+        # The expansions that a running pull goes through, as if they were no sites.
+        self.crossed: set[Any] = set()
         # The nodes that a slow rule has fed, and so all that lies behind them.
         self._slowed: set[Any] = set()
 
@@ -166,18 +180,52 @@ class Chains:
     def _pull(self, head: Any) -> None:
         if head not in self._waiting or self.is_pulling(head):
             return
-        waiting, (chain, ends) = self._waiting.pop(head), _segment(head)
+        waiting = self._waiting.pop(head)
         reach = {id(node.variable) if type(node) is LEAF else node for node in behind([head])}
         self._pulls.append(reach)
         try:
-            found = self._by_element(head, waiting, chain, ends) or self._in_full(
-                head, waiting, chain, ends
-            )
+            chain, ends = _segment(head, _ends_normalisation)
+            found = self._by_channel(head, waiting, chain, ends)
+            if found is None:
+                chain, ends = _segment(head)
+                found = self._by_element(head, waiting, chain, ends)
+            found = found or self._in_full(head, waiting, chain, ends)
         finally:
             self._pulls.remove(reach)
         for edge, sample_grad in zip(ends, found, strict=True):
             if sample_grad is not None:
                 self.deliver(edge, sample_grad)
+
+    def _by_channel(
+        self, head: Any, waiting: dict[int, list[SampleGrad]], chain: list[Any], ends: list[Edge]
+    ) -> Sequence[SampleGrad | None] | None:
+        """Pulls through a normalisation of each output channel, in factored form. Else None."""
+        (output, sample_grads), *others = waiting.items()
+        like = _metadata((head, output))
+        if others or not all(map(channelwise.is_factored, sample_grads)) or 0 in like.shape:
+            return None
+        if all(map(_is_elementwise, chain)) or any(type(node) is not LEAF for node, _ in ends):
+            return None
+        leaves, channels = [node.variable for node, _ in ends], like.shape[0]
+        weights = [leaf for leaf in leaves if leaf.numel() != channels]
+        if len(weights) != 1 or weights[0].shape != tuple(like.shape):
+            return None
+        is_wide = all(leaf.dtype == like.dtype == wide(like.dtype) for leaf in leaves)
+        if not is_wide or weights[0].device != like.device or weights[0].numel() < 3 * channels:
+            return None
+        if not weights[0].is_cpu and self._samples * weights[0].numel() < _WORTH_A_WAIT:
+            return None
+        outputs, inputs = [GradientEdge(head, output)], [GradientEdge(*end) for end in ends]
+        self.crossed = set(filter(is_site_node, chain))
+        try:
+            found = channelwise.fit(
+                weights[0],
+                leaves,
+                lambda g: vjp(outputs, inputs, [g.reshape(like.shape).contiguous()]),
+            )
+        finally:
+            self.crossed = set()
+        return found and channelwise.pulled(merge(sample_grads, None), found)
 
     def _by_element(
         self, head: Any, waiting: dict[int, list[SampleGrad]], chain: list[Any], ends: list[Edge]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fastdp import ops
-from fastdp._engine.rows.layouts import Layout, Regular
+from fastdp._engine.rows.layouts import Regular
 from fastdp._engine.sample_grads.base import KeptGrad, SampleGrad, SlowGrad
 from fastdp._engine.sample_grads.routes import (
     GHOST,
@@ -43,14 +43,14 @@ class BiasGrad(SampleGrad):
         weight_route = wanted or choose_on_tensor_cores(rows, self.settings[0], p)
         return self if weight_route == GHOST else self.kept()
 
-    def grouped(self, layout: Layout) -> SampleGrad:
-        if isinstance(layout, Regular) and layout.outer == 1:
+    def grouped(self, layout: Regular) -> SampleGrad:
+        if layout.outer == 1:
             return super().grouped(layout)
         # Regrouping these rows would copy them.
         (g,) = self.tensors
         return (KeptGrad(g[:, 0]) if g.shape[1] == 1 else self.kept()).grouped(layout)
 
-    def _with(self, *tensors: Tensor) -> SampleGrad:
+    def with_tensors(self, *tensors: Tensor) -> SampleGrad:
         return BiasGrad(*tensors, settings=self.settings)
 
     def kept(self) -> KeptGrad:
@@ -214,7 +214,8 @@ class ConvGrad(SampleGrad):
     """
 
     @property
-    def _geometry(self) -> tuple[Any, ...]:
+    def geometry(self) -> tuple[Any, ...]:
+        """Kernel size, stride, padding, dilation and groups."""
         axes = self.tensors[0].dim() - 2
         per_axis = (tuple(self.settings[i * axes : (i + 1) * axes]) for i in range(4))
         return (*per_axis, self.settings[-1])
@@ -222,10 +223,10 @@ class ConvGrad(SampleGrad):
     @property
     def _weight_shape(self) -> tuple[int, ...]:
         x, g = self.tensors
-        return ConvGeometry(*self._geometry).weight_shape(x.shape[1], g.shape[1])
+        return ConvGeometry(*self.geometry).weight_shape(x.shape[1], g.shape[1])
 
     def _on_tensor_cores(self, wanted: str | None) -> SampleGrad:
-        (x, g), geometry, shape = self.tensors, ConvGeometry(*self._geometry), self._weight_shape
+        (x, g), geometry, shape = self.tensors, ConvGeometry(*self.geometry), self._weight_shape
         if wanted not in (GHOST, KEEP):
             sizes = math.prod(g.shape[2:]), math.prod(shape[1:]), shape[0]
             wanted = choose_on_tensor_cores(*sizes, unfolded=geometry.taps > 1)
@@ -238,7 +239,7 @@ class ConvGrad(SampleGrad):
         if tensor_cores.serve(x) and self.settings[-1] == 1 and x.numel():
             return self._on_tensor_cores(wanted)
         if wanted not in (GHOST, KEEP):
-            geometry = ConvGeometry(*self._geometry)
+            geometry = ConvGeometry(*self.geometry)
             rows = math.prod(g.shape[2:])
             size = math.prod(geometry.weight_shape(x.shape[1], g.shape[1]))
             gram_work = min(geometry.patch_gram_costs(x.shape)) + rows * rows * g.shape[1]
@@ -247,8 +248,8 @@ class ConvGrad(SampleGrad):
             wanted = choose_route(costs, can_stream=False)
         return self.kept() if wanted == KEEP else self
 
-    def grouped(self, layout: Layout) -> SampleGrad:
-        kernel_size, stride, padding, dilation, groups = self._geometry
+    def grouped(self, layout: Regular) -> SampleGrad:
+        kernel_size, stride, padding, dilation, groups = self.geometry
         if len(kernel_size) == 3:
             return self.kept().grouped(layout)
         settings = (1, *kernel_size, 1, *stride, 0, *padding, 1, *dilation, groups)
@@ -257,19 +258,19 @@ class ConvGrad(SampleGrad):
 
     def kept(self) -> KeptGrad:
         x, g = self.tensors
-        return KeptGrad(*ops.conv_sample_grads(x, g, *self._geometry))
+        return KeptGrad(*ops.conv_sample_grads(x, g, *self.geometry))
 
     def squared_norms(self) -> Tensor:
         x, g = self.tensors
-        return ops.conv_ghost_norms(x, g, *self._geometry)
+        return ops.conv_ghost_norms(x, g, *self.geometry)
 
     def clipped_sum(self, factors: Tensor) -> Tensor:
         x, g = self.tensors
-        return ops.conv_clipped_sum(x, g, factors, *self._geometry)
+        return ops.conv_clipped_sum(x, g, factors, *self.geometry)
 
     def accumulate(self, out: Tensor, factors: Tensor) -> None:
         x, g = self.tensors
-        ops.conv_clip_accumulate_(out, x, g, factors, *self._geometry)
+        ops.conv_clip_accumulate_(out, x, g, factors, *self.geometry)
 
 
 class StackedConvGrad(ConvGrad):

@@ -38,6 +38,11 @@ def choose_route(costs: Costs, *, can_stream: bool, can_keep: bool = True) -> st
     return STREAM
 
 
+def most_ghost_rows(d: int, p: int) -> int:
+    """Up to how many rows one triangle of each Gram costs less than the gradient itself."""
+    return 2 * d * p // max(d + p, 1)
+
+
 def choose_on_tensor_cores(
     rows: int, d: int, p: int, *, can_keep: bool = True, unfolded: bool = False
 ) -> str:
@@ -56,10 +61,26 @@ def choose_on_tensor_cores(
     return GHOST if can_keep or factored / 2 < kept else STREAM
 
 
-class PlanEntry(NamedTuple):
+class _Fields(NamedTuple):
     parameter: str
     route: str
     bytes_per_sample: int
+
+
+class PlanEntry(_Fields):
+    """One parameter's line of a plan. It unpacks as its first three fields.
+
+    Attributes:
+        layout: How it is known whose each row is: "proved", "probed", "assumed" or "declared".
+    """
+
+    layout = "proved"
+
+    @classmethod
+    def of(cls, parameter: str, route: str, bytes_per_sample: int, layout: str) -> "PlanEntry":
+        entry = cls(parameter, route, bytes_per_sample)
+        entry.layout = layout
+        return entry
 
 
 class Plan(tuple[PlanEntry, ...]):
@@ -72,7 +93,9 @@ class Plan(tuple[PlanEntry, ...]):
         if not self:
             return "No plan yet: routes follow the shapes, which the first backward pass shows."
         rows = [
-            (name if name.isprintable() else repr(name), route, f"{held:,}")
-            for name, route, held in self
+            (name if name.isprintable() else repr(name), route, f"{held:,}", entry.layout)
+            for entry in self
+            for name, route, held in [entry]
         ]
-        return table([("parameter", "route", "bytes per sample"), *rows], "<<>", limit=None)
+        header = ("parameter", "route", "bytes per sample", "layout")
+        return table([header, *rows], "<<><", limit=None)

@@ -8,18 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastdp._engine.sample_grads.base import KeptGrad, SampleGrad, SlowGrad
-from fastdp._engine.sample_grads.factored import (
-    EmbeddingGrad,
-    LinearGrad,
-    MaskedGrad,
-    OutputLayerGrad,
-    row_squares,
-)
+from fastdp._engine.sample_grads import joined, ragged
+from fastdp._engine.sample_grads.base import KeptGrad, SampleGrad
 from fastdp._engine.sample_grads.routes import SLOW
-from fastdp.kernels import numerics
 from fastdp.kernels.numerics import wide
-from fastdp.ops import tensor_cores
 
 
 class Part(NamedTuple):
@@ -47,12 +39,19 @@ class PartsGrad(SampleGrad):
         routes = [sample_grad.route for sample_grad in parts.values()]
         self.route = SLOW if SLOW in routes else routes[0]
 
+    @property
+    def bytes_per_sample(self) -> int:
+        return sum(sample_grad.bytes_per_sample for sample_grad in self.parts.values())
+
     def kept(self) -> KeptGrad:
-        like = self.tensors[-1]
-        grads = like.new_zeros(len(like), math.prod(self.shape), dtype=wide(like.dtype))
+        grads = None
         for part, sample_grad in self.parts.items():
-            grads[:, part.start : part.stop] = sample_grad.kept().tensors[0].reshape(len(like), -1)
-        return KeptGrad(grads.view(len(like), *self.shape))
+            own = sample_grad.kept().tensors[0]
+            if grads is None:
+                grads = own.new_zeros(len(own), math.prod(self.shape), dtype=wide(own.dtype))
+            grads[:, part.start : part.stop] = own.reshape(len(own), -1)
+        assert grads is not None
+        return KeptGrad(grads.view(len(grads), *self.shape))
 
     def squared_norms(self) -> Tensor:
         return torch.stack(
@@ -80,61 +79,6 @@ def in_part(sample_grad: SampleGrad, part: Part, shape: tuple[int, ...]) -> Samp
     return PartsGrad({part: sample_grad}, shape)
 
 
-class TiedGrad(SampleGrad):
-    """Of one weight that serves an embedding without padding and a linear layer."""
-
-    def __init__(self, embedding: SampleGrad, linear: SampleGrad) -> None:
-        super().__init__(*embedding.tensors, *linear.tensors)
-        self.embedding, self.linear, self.route = embedding, linear, linear.route
-
-    def kept(self) -> KeptGrad:
-        return KeptGrad(self.embedding.kept().tensors[0] + self.linear.kept().tensors[0])
-
-    def squared_norms(self) -> Tensor:
-        (ids, g), linear = self.embedding.tensors, self.linear
-        lookups, outputs = self.embedding.squared_norms(), linear.squared_norms()
-        # The two layers may cancel each other, which neither one's own margin allows for.
-        if isinstance(linear, OutputLayerGrad):
-            total, (rows, d, p) = lookups + outputs + linear.cross_terms(ids, g), linear.sizes
-            s = row_squares(g).sqrt().sum(1) + linear.magnitudes()
-            truncating = tensor_cores.serve(linear.tensors[0])
-            return numerics.with_ghost_margin(total, s, rows + g.shape[1], d, p, truncating)
-        grads = linear.tensors[0]
-        products, row_norms = tensor_cores.tied_kept_terms(ids, g, grads)
-        total, s = lookups + outputs + 2 * products.sum(1), row_norms.sum(1)
-        # The kept gradient is summed as it is stored, so it counts as one row and the lookups as
-        # another. The lookups' rows may still cancel within the cross term.
-        _, p, d = grads.shape
-        total = numerics.with_ghost_margin(total, lookups.sqrt() + outputs.sqrt(), 2, d, p)
-        return numerics.with_base_margin(total, 2 * s * outputs.sqrt())
-
-    def clipped_sum(self, factors: Tensor) -> Tensor:
-        total = self.linear.clipped_sum(factors)
-        self.embedding.accumulate(total, factors)
-        return total
-
-    def accumulate(self, out: Tensor, factors: Tensor) -> None:
-        self.linear.accumulate(out, factors)
-        self.embedding.accumulate(out, factors)
-
-
-def _along_rows(parts: Sequence[Sequence[Tensor]]) -> list[Tensor]:
-    if len(parts) == 1:
-        return list(parts[0])
-    return [torch.cat(tensors, 1) for tensors in zip(*parts, strict=True)]
-
-
-def _in_full(sample_grads: Sequence[SampleGrad]) -> KeptGrad:
-    slow, total = False, None
-    for sample_grad in sample_grads:
-        kept = sample_grad.kept()
-        slow |= SLOW in (sample_grad.route, kept.route) or isinstance(sample_grad, MaskedGrad)
-        grads = kept.tensors[0]
-        total = grads.to(wide(grads.dtype)) if total is None else total + grads
-    assert total is not None
-    return (SlowGrad if slow else KeptGrad)(total)
-
-
 def _merge_parts(
     sample_grads: Sequence[SampleGrad], shape: tuple[int, ...], wanted: str | None
 ) -> SampleGrad:
@@ -148,7 +92,7 @@ def _merge_parts(
         for part, inner in parts.items():
             by_part.setdefault(part, []).append(inner)
     if any(left.stop > right.start for left, right in pairwise(sorted(by_part))):
-        return _in_full(sample_grads)
+        return joined.in_full(sample_grads)
     return PartsGrad({part: merge(group, wanted) for part, group in by_part.items()}, shape)
 
 
@@ -157,26 +101,6 @@ def merge(sample_grads: Sequence[SampleGrad], wanted: str | None) -> SampleGrad:
     for sample_grad in sample_grads:
         if isinstance(sample_grad, PartsGrad):
             return _merge_parts(sample_grads, sample_grad.shape, wanted)
-    if len(sample_grads) == 1:
-        return sample_grads[0].routed(wanted)
-    linears = [
-        sample_grad for sample_grad in sample_grads if isinstance(sample_grad, OutputLayerGrad)
-    ]
-    lookups = [
-        sample_grad for sample_grad in sample_grads if isinstance(sample_grad, EmbeddingGrad)
-    ]
-    if len(linears) + len(lookups) < len(sample_grads):
-        return _in_full(sample_grads)
-    if len(linears) > 1:
-        linears = [LinearGrad(*_along_rows([one.in_memory().tensors for one in linears]))]
-    if not lookups:
-        return linears[0].routed(wanted)
-    rows = _along_rows([lookup.without_padding() for lookup in lookups])
-    embedding = EmbeddingGrad(*rows, settings=(lookups[0].settings[0], -1))
-    if not linears:
-        return embedding
-    (linear,) = linears
-    if not isinstance(linear, LinearGrad):
-        return TiedGrad(embedding, linear)
-    # In fp32, the gradients of a whole vocabulary would be too much to hold.
-    return TiedGrad(embedding, linear.routed(wanted, tensor_cores.serve(linear.tensors[0])))
+    if len(sample_grads) > 1 and any(isinstance(one, ragged.RaggedGrad) for one in sample_grads):
+        return ragged.merge(sample_grads, wanted)
+    return joined.merge(sample_grads, wanted)

@@ -1,5 +1,6 @@
 """The site for every broadcast: it expands a weight, and so sees its gradient before the sum."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,7 +8,9 @@ import torch
 from torch import Tensor
 
 from fastdp._engine.rows import layouts
+from fastdp._engine.rows.layouts import Layout
 from fastdp._engine.sample_grads.base import KeptGrad, SampleGrad, SlowGrad
+from fastdp._engine.sample_grads.ragged import by_sample
 from fastdp._engine.sample_grads.shared import Part, in_part
 from fastdp._engine.sites import contract
 from fastdp.kernels.numerics import wide
@@ -16,26 +19,56 @@ from fastdp.kernels.numerics import wide
 class OwnRowsGrad(SlowGrad):
     """The sample grad of an operand with rows for each sample: gᵢ is zero outside sample i's rows.
 
-    Its tensor is the layout's masks. The gradients are B times the operand, so they are made late.
+    The gradients are B times the operand, so they are made late. `grid` has its elements' owners.
     """
 
-    def __init__(self, grads: Tensor, axis: int, masks: Tensor) -> None:
-        super().__init__(masks)
-        self._grads, self._axis = grads, axis
+    def __init__(self, grads: Tensor, grid: Tensor, samples: range) -> None:
+        super().__init__(grads)
+        self._grid, self._samples = grid, samples
+
+    def chunk(self, samples: slice) -> SampleGrad:
+        return OwnRowsGrad(self.tensors[0], self._grid, self._samples[samples])
 
     def kept(self) -> KeptGrad:
-        return SlowGrad(layouts.rows_of(self._grads, self._axis, self.tensors[0]))
+        return SlowGrad(layouts.own_parts(self.tensors[0], self._grid, self._samples))
 
 
 def keeps_rows(node: Any) -> bool:
-    """Whether the operand already had the axis that holds the samples."""
-    return node.padded[node.layout.axis] != 1
+    """Whether the operand already had the axes that hold the samples."""
+    rows = slice(node.layout.axis, node.layout.axis + node.layout.axes)
+    return node.padded[rows] == node.shape[rows] != (1,)
 
 
-def _summed(grads: Tensor, padded: Sequence[int], but: int | None = None) -> Tensor:
-    """Sums `grads` over the axes that were broadcast, except for axis `but`."""
-    axes = [i for i, size in enumerate(padded) if size != grads.shape[i] and i != but]
+def _summed(grads: Tensor, padded: Sequence[int], but: Sequence[int] = ()) -> Tensor:
+    """Sums `grads` over the axes that were broadcast, except for the axes `but`."""
+    axes = [i for i, size in enumerate(padded) if size != grads.shape[i] and i not in but]
     return grads.sum(axes, keepdim=True, dtype=wide(grads.dtype)) if axes else grads
+
+
+def _partly_broadcast(rows: Tensor, layout: Layout, ctx: Any) -> KeptGrad:
+    """For an operand with some of the rows' axes, as a position table has for packed sequences."""
+    span = slice(layout.axis, layout.axis + layout.axes)
+    count = math.prod(ctx.padded[span])
+    places = torch.arange(count, device=rows.device).view(ctx.padded[span]).expand(ctx.shape[span])
+    slots = (layout.segments().on(rows.device) + 1) * count + places.flatten()
+    grads = rows.new_zeros((layout.samples + 1) * count, *rows.shape[1:], dtype=wide(rows.dtype))
+    grads = grads.index_add_(0, slots, rows.to(grads.dtype)).unflatten(0, (-1, count))[1:]
+    return KeptGrad(grads.movedim(1, 1 + layout.axis).reshape(layout.samples, *ctx.operand))
+
+
+def _sample_grad(ctx: Any, grads: Tensor, layout: Layout) -> SampleGrad:
+    if layout.samples == 1:
+        return KeptGrad(_summed(grads, ctx.padded).reshape(1, *ctx.operand))
+    if keeps_rows(ctx):
+        grid = layouts.grid_of(layout, ctx.shape)
+        grid = grid.view(grid.shape[grid.dim() - len(ctx.operand) :])
+        own = _summed(grads, ctx.padded).reshape(ctx.operand)
+        return OwnRowsGrad(own, grid, range(layout.samples))
+    axes = range(layout.axis, layout.axis + layout.axes)
+    rows = layouts.rows_first(_summed(grads, ctx.padded, but=axes), layout)
+    if any(ctx.padded[axis] != 1 for axis in axes):
+        return _partly_broadcast(rows, layout, ctx)
+    return by_sample(KeptGrad(rows.reshape(len(rows), *ctx.operand)), layout)
 
 
 def _deliver(ctx: Any, receiver: contract.Receiver, sample_grad: SampleGrad) -> None:
@@ -49,7 +82,8 @@ def _deliver(ctx: Any, receiver: contract.Receiver, sample_grad: SampleGrad) -> 
 class Expansion(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, weight: Tensor, part: Part | None, shape: Sequence[int]) -> Tensor:
-        weight = weight if part is None else part.of(weight)
+        ctx.whole, weight = weight.shape, weight if part is None else part.of(weight)
+        ctx.expands_whole = weight.numel() == ctx.whole.numel()
         output = weight.expand(shape).detach()
         ctx.part, ctx.operand = part, weight.shape
         ctx.padded = (1,) * (output.dim() - weight.dim()) + weight.shape
@@ -64,22 +98,11 @@ class Expansion(torch.autograd.Function):
         if pulled is not None:
             pulled = _summed(pulled, (len(pulled), *ctx.padded))
             _deliver(ctx, receiver, KeptGrad(pulled.reshape(len(pulled), *ctx.operand)))
-        if grads is not None and not ctx.direct and receiver.passes_on(ctx):
-            return _summed(grads, ctx.padded).reshape(ctx.operand), None, None
+        if grads is not None and receiver.passes_on(ctx):
+            return _summed(grads, ctx.padded).reshape(ctx.whole), None, None
         if grads is None or layout is None:
             return None, None, None
-        sample_grad: SampleGrad
-        if layout.samples == 1:
-            sample_grad = KeptGrad(_summed(grads, ctx.padded).reshape(1, *ctx.operand))
-        elif keeps_rows(ctx):
-            missing = grads.dim() - len(ctx.operand)
-            own = _summed(grads, ctx.padded).reshape(ctx.operand)
-            sample_grad = OwnRowsGrad(own, layout.axis - missing, layouts.masks(layout))
-        else:
-            rows = _summed(grads, ctx.padded, but=layout.axis).movedim(layout.axis, 0)
-            sample_grad = KeptGrad(rows.reshape(len(rows), *ctx.operand))
-            sample_grad = sample_grad if layout.one_row_each else sample_grad.grouped(layout)
-        _deliver(ctx, receiver, sample_grad)
+        _deliver(ctx, receiver, _sample_grad(ctx, grads, layout))
         return None, None, None
 
 

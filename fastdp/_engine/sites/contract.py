@@ -5,7 +5,7 @@ to its weights, and hands their sample grads to whichever pass is running. The f
 which pass that will be, so one graph, compiled or checkpointed, serves all of these:
 
     no pass              only the input gradient is computed
-    `probe.ProbePass`    sees which samples' rows have a gradient
+    `probe.Probe`        sees which samples' rows have a gradient
     `passes.SinglePass`  holds the sample grads until the clip factors are known
     `passes.NormPass`    takes their norms and drops them
     `passes.SumPass`     adds them, clipped, to the sum
@@ -24,7 +24,7 @@ from fastdp._engine.graph import Edge, behind, inputs_until_sites, is_site_node
 from fastdp._engine.rows.layouts import Layout
 from fastdp._engine.sample_grads.base import SampleGrad
 from fastdp._torch_compat.nodes import LEAF, node_type
-from fastdp._torch_compat.runtime import is_under_torch_func
+from fastdp._torch_compat.runtime import is_under_torch_func, pack_hook
 from fastdp._torch_compat.tensors import hooks_of
 from fastdp.errors import FastDPError
 
@@ -43,6 +43,7 @@ class SiteNode(Protocol):
     direct: bool  # Whether its weights are parameters themselves.
     first_weight: int  # Its inputs come first among `next_functions`, then its weights.
     next_functions: tuple[Edge, ...]
+    pack_hook: Any  # The hook for saved tensors that it was made under, such as a checkpoint's.
     layout: Layout | None  # Set before each backward. None if samples share its rows.
 
 
@@ -147,6 +148,7 @@ def describe(
     site.leaves = trainable if site.direct else _nearest_leaves(trainable)
     site.channel, site.shape, site.row_axes = channel, output.shape, row_axes
     site.on_data, site.first_weight, site.layout = on_data, first_weight, None
+    site.pack_hook = pack_hook()
     site.key = (kind, output.dim(), on_data, site.direct, *map(id, site.leaves))
     return output
 

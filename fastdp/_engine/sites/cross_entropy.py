@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from fastdp._engine.graph import behind, is_site_node
-from fastdp._engine.rows.layouts import Layout
+from fastdp._engine.rows.layouts import Regular
 from fastdp._engine.sample_grads.base import KeptGrad, SampleGrad
 from fastdp._engine.sample_grads.factored import LinearGrad, OutputLayerGrad
+from fastdp._engine.sample_grads.ragged import by_sample
 from fastdp._engine.sites import contract
 from fastdp._engine.sites.rules import EmbeddingRule
 from fastdp._engine.vjp import CHUNK_ELEMENTS, chunks
@@ -118,7 +119,7 @@ class LogitsGrad(OutputLayerGrad):
         grads = torch.cat([piece.grads for piece in self._head.pieces()])
         return LinearGrad(hidden.to(scales.dtype), grads * scales[:, None, None])
 
-    def grouped(self, layout: Layout) -> SampleGrad:
+    def grouped(self, layout: Regular) -> SampleGrad:
         return self.in_memory().grouped(layout)
 
     def kept(self) -> KeptGrad:
@@ -232,9 +233,7 @@ class LossSite(_Loss):
                 sample_grads[1] = KeptGrad(scales[:, None] * bias_grads)
             for edge, sample_grad in zip(ctx.next_functions[1:], sample_grads, strict=False):
                 if sample_grad is not None:
-                    receiver.deliver(
-                        edge, sample_grad if layout.one_row_each else sample_grad.grouped(layout)
-                    )
+                    receiver.deliver(edge, by_sample(sample_grad, layout))
         return (
             None,
             None,

@@ -31,13 +31,16 @@ def _sample_grads(call: Call, name: str, grads: Tensor, layout: Layout) -> list[
     All rows take part in each run, where 0·NaN would spoil every sample. So it uses the cleaned
     result if there is one, and gives NaN to only the samples that had it.
     """
-    result, owned = call.result, layouts.masks(layout)
-    spoilt = torch.zeros(layout.samples, dtype=torch.bool, device="cpu")
+    result, samples = call.result, range(layout.samples)
+    grid = queued_to(layouts.grid_of(layout, grads.shape), grads.device)
+    spoilt = []
     if call.cleaned is not None:
-        differs = (call.cleaned != result).movedim(layout.axis, 0).reshape(owned.shape[1], -1)
-        broken = ~result.isfinite().movedim(layout.axis, 0).reshape(owned.shape[1], -1).all(1).cpu()
-        spoilt = (owned & broken).any(1)
-        if not (owned[~spoilt] & differs.any(1).cpu()).any():
+        owners = grid.expand_as(result)
+        spoilt = [
+            owner for owner in owners[~result.isfinite()].unique().tolist() if owner in samples
+        ]
+        changed = owners[call.cleaned != result].unique().tolist()
+        if all(owner in spoilt or owner not in samples for owner in changed):
             result = call.cleaned
     unswitched = vjp([result], call.weights, [torch.zeros_like(grads)])
     if not all(grad is None or grad.isfinite().all() for grad in unswitched):
@@ -45,10 +48,9 @@ def _sample_grads(call: Call, name: str, grads: Tensor, layout: Layout) -> list[
             f"In {name}, which takes the slow rule, a value that is not finite would spoil the "
             "gradients of all samples. Keep its inputs in a range where it has a finite gradient."
         )
-    owned = queued_to(owned, grads.device)
-    each = (layouts.rows_of(grads, layout.axis, rows[None])[0] for rows in owned)
+    each = (torch.where(grid == sample, grads, 0) for sample in samples)
     found = stacked([vjp([result], call.weights, [one]) for one in each])
-    for weight_grads in found if spoilt.any() else ():
+    for weight_grads in found if spoilt else ():
         if weight_grads is not None:
             weight_grads[spoilt] = torch.nan
     return found

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastdp._engine.rows.layouts import Layout, Regular
+from fastdp._engine.rows.layouts import Layout, Regular, rows_back, rows_first
 from fastdp._engine.sample_grads.base import KeptGrad
 from fastdp._engine.sample_grads.factored import BiasGrad
+from fastdp._engine.sample_grads.ragged import by_sample
 from fastdp._engine.sample_grads.shared import Part, in_part
 from fastdp._engine.sites.autocast import cast
 from fastdp._engine.sites.contract import Receiver, describe, enter, lowered_dtype, site_function
@@ -22,8 +23,7 @@ def _deliver(ctx: Any, receiver: Receiver, by_row: Sequence[Any], layout: Layout
     for edge, sample_grad, part in zip(edges, by_row, ctx.parts, strict=False):
         if edge[0] is None:
             continue
-        if not layout.one_row_each:
-            sample_grad = sample_grad.grouped(layout)
+        sample_grad = by_sample(sample_grad, layout)
         if isinstance(sample_grad, BiasGrad) and not (ctx.direct and part is None):
             sample_grad = sample_grad.kept()
         if part is not None:
@@ -52,11 +52,10 @@ def _backward(ctx: Any, grads: Tensor | None, needs: tuple[bool, ...]) -> Tensor
         return None
     if receiver is None or layout is None:
         return ctx.rule.backward(grads, x, weight, (needs[0], False, False))[0]
-    if layout.axis:
-        grads, x = grads.movedim(layout.axis, 0), x.movedim(layout.axis, 0)
-    input_grad, *by_row = ctx.rule.backward(grads, x, weight, needs)
+    rows = rows_first(grads, layout), rows_first(x, layout)
+    input_grad, *by_row = ctx.rule.backward(*rows, weight, needs)
     _deliver(ctx, receiver, by_row, layout)
-    return input_grad.movedim(0, layout.axis) if layout.axis and needs[0] else input_grad
+    return rows_back(input_grad, layout, x.shape) if needs[0] else None
 
 
 # The parts of the weight and of the bias that a site uses. None is the whole.

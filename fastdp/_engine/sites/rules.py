@@ -1,7 +1,7 @@
 """What each kind of site computes: its output, its input gradient and its sample grads."""
 
 import math
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fastdp import ops
 from fastdp._engine.sample_grads.base import KeptGrad, SampleGrad
+from fastdp._engine.sample_grads.experts import ExpertRows
 from fastdp._engine.sample_grads.factored import BiasGrad, ConvGrad, EmbeddingGrad, LinearGrad
 from fastdp.kernels import alignment
 from fastdp.kernels.geometry import ConvGeometry
@@ -78,6 +79,28 @@ class LinearRule(NamedTuple):
         if self.transposed:
             sample_grad = sample_grad and sample_grad.transposed()
         return padded @ weight if needs[0] else None, sample_grad, bias
+
+
+class ExpertsRule(NamedTuple):
+    """One linear layer for each run of the rows `[n,d]`, as `F.grouped_mm` with offsets is."""
+
+    ends: Tensor
+    transposed: bool  # Whether the weight is `[E,d,p]`.
+    follows_autocast: bool = False
+
+    def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return F.grouped_mm(x, weight if self.transposed else weight.mT, offs=self.ends)
+
+    def row_axes(self, output_axes: int) -> int:
+        return 1
+
+    def backward(self, g: Tensor, x: Tensor, weight: Tensor, needs: Needs) -> Backward:
+        a, b = (g, x) if self.transposed else (x, g)
+        rows: Any = ExpertRows(a[:, None], b[:, None], self.ends)
+        if not needs[0]:
+            return None, rows, None
+        weight = weight.mT if self.transposed else weight
+        return F.grouped_mm(g.contiguous(), weight, offs=self.ends), rows, None
 
 
 class ConvRule(NamedTuple):

@@ -83,7 +83,7 @@ class Profile:
     def _layers(self, timeline: Timeline, tally: Tally) -> list[dict[str, Any]]:
         seconds: defaultdict[tuple[str, str], float] = defaultdict(float)
         backends: defaultdict[str, set[str]] = defaultdict(set)
-        plans: defaultdict[str, dict[Slot, tuple[str, int]]] = defaultdict(dict)
+        plans: defaultdict[str, dict[Slot, tuple[str, int, str]]] = defaultdict(dict)
         for (phase, slots), some in tally.seconds.items():
             # Small parameters share a kernel call, whose time goes by their sizes.
             elements = sum(slot.parameter.numel() for slot in slots)
@@ -94,14 +94,14 @@ class Profile:
                     plans[slot.layer][slot] = slot.planned
         layers: list[dict[str, Any]] = []
         for layer, plan in plans.items():
-            routes = {slot.name: route for slot, (route, _) in plan.items()}
+            routes = {slot.name: route for slot, (route, _, _) in plan.items()}
             largest = max(plan, key=lambda slot: slot.parameter.numel())
             row = {
                 "layer": layer,
                 "route": SLOW if SLOW in routes.values() else routes[largest.name],
                 "routes": dict(sorted(routes.items())),
                 "backends": sorted(backends[layer]),
-                "bytes_held": self._largest_batch * sum(held for _, held in plan.values()),
+                "bytes_held": self._largest_batch * sum(held for _, held, _ in plan.values()),
                 "norms_seconds": seconds[layer, NORMS],
                 "sum_seconds": seconds[layer, SUMS],
             }
@@ -126,7 +126,7 @@ def profile(clipper: Any, *, warm_up: int = 2) -> Profile:
     Args:
         clipper: A `Clipper`, or what holds one: a `DPOptimizer`, a `NormMonitor`, or the model
             that `make_private` returned.
-        warm_up: How many first steps to leave out. They probe the model and choose kernels.
+        warm_up: How many first steps to leave out. They choose kernels, and may probe the model.
 
     Raises:
         FastDPError: On entering, if the clipper is already being profiled.

@@ -16,6 +16,8 @@ class Field(NamedTuple):
     name: str
     value: Any
     axis: int
+    # If it has one entry for each packed row instead: their samples, in its leading shape.
+    owners: Tensor | None = None
 
     def take(self, indices: list[int]) -> Any:
         if isinstance(self.value, Tensor):
@@ -41,13 +43,18 @@ def fresh(batch: Any, dtype: torch.dtype) -> Any:
 class Batch:
     """A user's batch, whose samples can be selected and replaced.
 
-    `axes` is the batch axis, None for what all samples share, or a container of such.
+    `axes` is the batch axis, None for what all samples share, or a container of such. A packed
+    batch has `owners`, and cannot be taken apart.
     """
 
-    def __init__(self, data: Any, samples: int, axes: Any) -> None:
-        self.data, self.samples, self._axes = data, samples, axes
+    def __init__(self, data: Any, samples: int, axes: Any, owners: Tensor | None = None) -> None:
+        self.data, self.samples, self._axes, self.owners = data, samples, axes, owners
         self.fields: list[Field] = []
         self.map(self.fields.append, rebuild=False)
+        if owners is not None and all(field.owners is None for field in self.fields):
+            raise ValueError(
+                f"owners has shape {list(owners.shape)}, but no field of the batch starts with it"
+            )
         if not self.fields:
             raise ValueError(
                 f"losses_fn returned {samples} losses, but no field of the batch has {samples} "
@@ -66,6 +73,8 @@ class Batch:
                 return value
             items = items_of(value)
             if isinstance(axes, int) and not isinstance(axes, bool):
+                if (owners := self._owners_of(value)) is not None:
+                    return function(Field(name, value, 0, owners))
                 if self._has_axis(value, axes):
                     return function(Field(name, value, axes % value.ndim))
                 if self._lists_samples(value, axes):
@@ -82,6 +91,14 @@ class Batch:
 
         return visit("batch", self.data, self._axes)
 
+    def _owners_of(self, value: Any) -> Tensor | None:
+        if self.owners is None or not isinstance(value, Tensor):
+            return None
+        rows = self.owners.numel()
+        shapes = (self.owners.shape, (1, rows), (rows,))
+        shape = next((shape for shape in shapes if value.shape[: len(shape)] == shape), None)
+        return None if shape is None else self.owners.reshape(shape).long().cpu()
+
     def _has_axis(self, value: Any, axis: int) -> bool:
         if not isinstance(value, Tensor | np.ndarray):
             return False
@@ -94,4 +111,6 @@ class Batch:
         if isinstance(value, tuple):
             return all(isinstance(item, str | bytes) for item in value)
         tensors = [leaf for leaf in leaves_of(value) if isinstance(leaf, Tensor)]
+        if any(self._owners_of(tensor) is not None for tensor in tensors):
+            return False
         return not (tensors and all(self._has_axis(tensor, axis) for tensor in tensors))

@@ -1,6 +1,7 @@
 """Checks fastdp, and its premise, on the user's own model and loss."""
 
 import contextlib
+import functools
 import math
 import statistics
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from fastdp._engine.rows.declaration import check_owners
 from fastdp.clipper import Clipper
 from fastdp.diagnostics.magnitudes import norm
 from fastdp.diagnostics.verify.batches import Batch
@@ -37,6 +39,7 @@ def verify(
     batch: Any,
     *,
     batch_dim: Any = 0,
+    owners: Tensor | None = None,
     extra_parameters: Iterable[Tensor] | Mapping[str, Tensor] | None = None,
     max_grad_norm: float | None = None,
     ignore_index: int = -100,
@@ -55,6 +58,8 @@ def verify(
         batch: At least two samples, as a tensor or in tuples, lists, mappings and dataclasses.
         batch_dim: The axis of the samples. A tensor of another size there is shared by all. A
             tuple or dict like the batch gives one axis per field, or None for a shared one.
+        owners: For a packed batch, as for `Clipper.backward`. The fields that start with its shape
+            are taken to hold the packed rows.
         extra_parameters: As for `Clipper`.
         max_grad_norm: By default the median norm, so that only some samples are clipped.
         ignore_index: The label that the loss skips.
@@ -84,9 +89,8 @@ def verify(
     state = RandomState()
     try:
         with torch.inference_mode(False), torch.enable_grad():
-            run = _Verification(
-                lambda dtype: Replica(model, extras, losses_fn, dtype), batch, batch_dim, tolerance
-            )
+            replicate = functools.partial(Replica, model, extras, losses_fn)
+            run = _Verification(replicate, batch, batch_dim, owners, tolerance)
             return run.verdict(max_grad_norm, ignore_index, clipper_options)
     finally:
         state.restore()
@@ -110,7 +114,12 @@ class _Truth(NamedTuple):
 
 class _Verification:
     def __init__(
-        self, replicate: Callable[[torch.dtype], Replica], data: Any, axes: Any, tolerance: Any
+        self,
+        replicate: Callable[[torch.dtype], Replica],
+        data: Any,
+        axes: Any,
+        owners: Tensor | None,
+        tolerance: Any,
     ) -> None:
         self.notes: list[str] = []
         self.problems: list[str] = []
@@ -138,7 +147,9 @@ class _Verification:
             raise ValueError("The model has no trainable parameter")
         if tensor_cores.serve(self.losses.new_empty(0, dtype=torch.bfloat16)):
             self.notes.append(_KEPT_IN_BF16)
-        self.batch = Batch(data, shape[0], axes)
+        if owners is not None:
+            check_owners(owners, shape[0])
+        self.batch = Batch(data, shape[0], axes, owners)
         self.tolerance = tolerance or _TOLERANCES.get(dtype, _COARSEST_TOLERANCE)
 
     def verdict(self, bound: float | None, ignore_index: int, options: dict[str, Any]) -> Verdict:
@@ -164,6 +175,9 @@ class _Verification:
     def _check_single_samples(self) -> bool:
         """Returns whether the loop can run each sample as a batch of its own."""
         replica, batch = self.replica, self.batch
+        if batch.owners is not None:
+            self.notes.append("The batch is packed, so the loop takes one loss at a time from it.")
+            return False
         if self.random:
             self.notes.append(
                 "The forward pass draws random numbers, so the loop replays the whole batch with "
@@ -198,10 +212,12 @@ class _Verification:
         if private.extras is not None:
             options = {**options, "extra_parameters": private.extras}
 
+        packing = {} if self.batch.owners is None else {"owners": self.batch.owners}
+
         def steps(limit: float, count: int) -> Iterator[tuple[Clipper, list[float]]]:
             clipper = Clipper(private.model, limit, **options)
             for _ in range(count):
-                clipper.backward(private.losses(self.batch.data))
+                clipper.backward(private.losses(self.batch.data), **packing)
                 assert clipper.norms is not None
                 yield clipper, clipper.norms.tolist()
             clipper.remove()
@@ -213,7 +229,7 @@ class _Verification:
         if not total:
             self.problems.append("No sample has a finite, non-zero gradient to compare.")
         errors, routes, norms_differ = dict.fromkeys(truth.sums, 0.0), {}, False
-        # The first step probes and the second does not.
+        # A second step may reuse what the first has found.
         for clipper, norms in steps(bound, 2):
             routes = {entry.parameter: entry.route for entry in clipper.plan}
             for name, found in private.take_grads().items():

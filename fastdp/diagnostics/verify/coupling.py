@@ -18,6 +18,17 @@ def differ(losses: Tensor, others: Tensor, tolerance: float, scale: Tensor) -> b
     return not torch.allclose(losses.flatten(), others.flatten(), tolerance, floor, equal_nan=True)
 
 
+def _packing(rows: Tensor, owners: Tensor) -> Tensor:
+    """Bool `[n]`: the entries of a packed field that may say where records start, and must stay."""
+    if rows.is_floating_point():
+        return torch.zeros_like(owners, dtype=torch.bool)
+    starts = torch.cat([owners.new_ones(1), owners.diff()]) != 0
+    steps = rows.cpu().long().diff(dim=0)[~starts[1:]]
+    # Segment numbers, or positions.
+    is_counter = bool((steps == 0).all() or (steps == 1).all())
+    return starts | is_counter
+
+
 class _Outcome(NamedTuple):
     losses: Tensor
     grads: dict[str, Tensor]  # Of the kept samples' losses.
@@ -88,15 +99,22 @@ class CouplingSearch:
         for field in self._batch.fields:
             if not isinstance(field.value, Tensor) or field.value.layout != torch.strided:
                 continue
-            old = field.value.detach().movedim(field.axis, 0)
+            old, unchanged = field.value.detach().movedim(field.axis, 0), kept
+            shape = old.shape
+            if field.owners is not None:
+                old = old.flatten(0, field.owners.dim() - 1)
+                unchanged = kept[field.owners.flatten()] | _packing(old, field.owners.flatten())
             for change, changed in self._variants(field, old) if old.numel() else ():
                 new = changed.to(old.dtype, copy=True)
-                new[kept] = old[kept]
+                new[unchanged] = old[unchanged]
                 if not same(new, old):
-                    data = self._batch.replace(field.name, new.movedim(0, field.axis))
+                    data = self._batch.replace(
+                        field.name, new.reshape(shape).movedim(0, field.axis)
+                    )
                     yield f"{change} in {field.name}", data
-        first = int(kept.nonzero()[0])
-        yield "other data", self._batch.take([i if on else first for i, on in enumerate(kept)])
+        if self._batch.owners is None:
+            first = int(kept.nonzero()[0])
+            yield "other data", self._batch.take([i if on else first for i, on in enumerate(kept)])
 
     def _variants(self, field: Field, old: Tensor) -> Iterator[tuple[str, Tensor]]:
         """Yields changed fields. All but ignored labels keep to the field's range or zero."""

@@ -9,6 +9,7 @@ from torch import nn
 
 import fastdp
 from tests.diagnostics.norms.support import close, tied_and_derived
+from tests.engine.rows.programs import masked_apart
 from tests.training import make_private
 from tests.truth import Lambda, assert_sums, every_layer, loop, mlp, wavy_losses
 
@@ -144,7 +145,8 @@ def test_the_monitor_drops_no_sample(bad, width):
 
 @pytest.mark.parametrize("spoiled", [[1], [0, 1, 2, 3]])
 @pytest.mark.parametrize("rows", ["batch_first", "folded", "packed"])
-def test_rows_that_the_probe_cannot_place_stay_in_the_sum(rows, spoiled):
+@pytest.mark.parametrize("last", [torch.clone, masked_apart], ids=["proved", "probed"])
+def test_rows_that_the_probe_cannot_place_stay_in_the_sum(last, rows, spoiled):
     """The probe sees nothing of a spoiled sample, and nothing at all behind a zero weight."""
 
     def forward(m, x):
@@ -154,7 +156,9 @@ def test_rows_that_the_probe_cannot_place_stay_in_the_sum(rows, spoiled):
             return hidden.new_zeros(4, 3, 2).index_put((valid,), hidden)
         return m.up(m.down(x.flatten(0, 1) if rows == "folded" else x)).view(4, 3, 2)
 
-    model = Lambda(forward, down=nn.Linear(5, 2), up=nn.Linear(2, 2)).double()
+    model = Lambda(
+        lambda m, x: last(forward(m, x)), down=nn.Linear(5, 2), up=nn.Linear(2, 2)
+    ).double()
     nn.init.zeros_(model.up.weight)
     plain, x = copy.deepcopy(model), torch.randn(4, 3, 5, dtype=torch.float64)
     weights = torch.ones(4).index_fill(0, torch.tensor(spoiled), torch.nan)

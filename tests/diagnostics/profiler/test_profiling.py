@@ -13,6 +13,7 @@ from fastdp._engine.clip_functions import KINDS
 from fastdp._engine.phases import PHASES
 from fastdp.diagnostics.profiler import clocks, profiling
 from fastdp.ops import backends
+from tests.engine.rows.programs import Doubled
 from tests.training import make_private, train
 from tests.truth import Lambda, flat_grad, mlp, wavy_losses
 
@@ -40,12 +41,12 @@ def time(monkeypatch):
     return time
 
 
-def timed_loop(time, **options):
+def timed_loop(time, last=lambda hidden: hidden, **options):
     def forward(m, x):
         time.spend(FORWARD)
         hidden = m.first(x).tanh()
         hidden.register_hook(lambda _: time.spend(BACKWARD))
-        return m.second(hidden)
+        return m.second(last(hidden))
 
     model = Lambda(forward, first=nn.Linear(8, 9), second=nn.Linear(9, 7, bias=False))
     clipper = fastdp.Clipper(model, 1.0, **options)
@@ -105,7 +106,7 @@ def test_each_second_goes_to_its_phase_and_layer(time, clipping, schedule):
 
 
 def test_the_probe_shows_only_without_warm_up(time):
-    clipper, step = timed_loop(time)
+    clipper, step = timed_loop(time, Doubled.apply)
     with fastdp.profile(clipper, warm_up=0) as profile:
         step()
     assert profile.to_dict()["phases"]["checks and probe"] >= 2 * BACKWARD

@@ -107,3 +107,13 @@ def test_users_whose_records_become_unequal_are_refused():
     clipper.backward(losses([0, 0, 1, 1]))
     with pytest.raises(fastdp.FastDPError, match="batch-first"):
         clipper.backward(losses([0, 0, 0, 1]))
+
+
+def test_users_who_become_unequal_inside_the_compiled_graph_are_refused():
+    def forward(m, x, users):
+        return torch.zeros(2).index_add(0, users, m.layer(x).sin().sum((1, 2)))
+
+    compiled, clipper = compiled_clipper(Lambda(forward, layer=nn.Linear(4, 2)))
+    clipper.backward(compiled(*sequences(4, 3), torch.tensor([0, 0, 1, 1])))
+    with pytest.raises(fastdp.FastDPError, match="batch-first"):
+        clipper.backward(compiled(*sequences(4, 3), torch.tensor([0, 0, 0, 1])))

@@ -1,4 +1,4 @@
-"""The probe finds whose rows a layer sees, and does not trust a layout that data decides."""
+"""Each layer's rows go to their own samples, however they are laid out and whatever came before."""
 
 import pytest
 import torch
@@ -7,6 +7,7 @@ from torch import nn
 
 import fastdp
 from fastdp import FastDPError
+from tests.engine.rows.oracle import layouts_of, passes_of
 from tests.truth import (
     Lambda,
     assert_matches_at_sizes,
@@ -156,17 +157,13 @@ def test_experts_that_are_evenly_loaded_at_first(schedule):
     assert_matches_at_sizes(model, draw, [(3, 2)] * 4, schedule=schedule)
 
 
-@pytest.mark.parametrize("case", ["time-major", "folded", "folded time-major", "broadcast"])
-def test_a_proven_layout_is_not_probed_again(case):
-    model, passes = Lambda(LAYOUTS[case], body=body()), []
+@pytest.mark.parametrize("case", LAYOUTS)
+def test_a_proved_layout_takes_one_pass_from_the_first_step(case):
+    model = Lambda(LAYOUTS[case], body=body())
     clipper = fastdp.Clipper(model, 1.0)
-    for size in [(6, 4), (5, 3), (7, 5), (4, 4), (2, 7)]:
-        losses = wavy_losses(model, *sequences(*size))
-        passes.append(0)
-        losses.register_hook(lambda _: passes.append(passes.pop() + 1))
-        clipper.backward(losses)
-    assert passes[0] > 1
-    assert passes[2:] == [1, 1, 1]
+    for size in [(4, 4), (6, 4), (5, 3), (30, 5), (2, 7)]:
+        assert passes_of(clipper, wavy_losses(model, *sequences(*size))) == 1
+        assert set(layouts_of(clipper).values()) == {"proved"}
 
 
 def test_a_sample_with_nan_spoils_no_other_when_folded():
@@ -181,7 +178,8 @@ def test_a_scalar_loss_over_rows_that_are_not_batch_first_is_refused(length):
     model = Lambda(lambda m, x: m.body(x).transpose(0, 1).flatten(0, 1), body=body())
     views = Lambda(lambda m, x: m.body(torch.cat([x, -x])), body=body())
     time_major = Lambda(lambda m, x: m.body(x).transpose(0, 1), body=body())
-    for one in (model, views, time_major):
+    transposed = Lambda(lambda m, x: m.body(x.transpose(0, 1)), body=body())
+    for one in (model, views, time_major, transposed):
         fastdp.Clipper(one, 1.0)
         with pytest.raises(FastDPError, match="batch-first"):
             one(*sequences(4, length)).sin().mean().backward()

@@ -49,4 +49,4 @@ def test_the_plan_prints_names_as_text_and_follows_overrides():
     model.add_module("{a}\n\x1b[0m", mlp(8, 8)[0])
     assert "No plan yet" in str(fastdp.Clipper(model, 1.0).plan)
     lines = str(planned(model, torch.randn(2, 8), routes={"{a}\n\x1b[0m": "stream"})).splitlines()
-    assert lines[1].split() == [r"'{a}\n\x1b[0m.weight'", "stream", "64"]
+    assert lines[1].split() == [r"'{a}\n\x1b[0m.weight'", "stream", "64", "proved"]

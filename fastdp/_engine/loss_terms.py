@@ -1,0 +1,226 @@
+"""Finds the per-sample terms inside a scalar loss, or refuses the loss.
+
+A scalar can be clipped exactly if it is a constant-weighted sum of means (or sums) of batch-first
+terms. Anything else, such as a root of the mean or a division by a count of valid tokens, makes
+one sample's gradient depend on the others.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastdp._engine.graph import Edge, behind, is_site_node
+from fastdp._engine.sites import broadcast
+from fastdp._torch_compat import nodes
+from fastdp._torch_compat.node_families import Family, family_of
+from fastdp.errors import FastDPError
+
+
+def refusal(cause: str) -> FastDPError:
+    """The error for a scalar loss that cannot be clipped."""
+    return FastDPError(
+        f"loss.backward() cannot clip this loss exactly: {cause}. Compute one loss per sample "
+        "(reduction='none') and call clipper.backward(losses)."
+    )
+
+
+def input_shapes(node: Any) -> list[tuple[int, ...]]:
+    edges = node.next_functions
+    return [tuple(nodes.outputs_of(child)[i].shape) for child, i in edges if child is not None]
+
+
+def _is_python_number(operand: Any) -> bool:
+    """Tells a number from a tensor. Torch saves it as a tensor that yields in type promotion."""
+    if not isinstance(operand, Tensor):
+        return True
+    narrow = torch.float16 if operand.is_floating_point() else torch.int8
+    promoted = torch.result_type(operand, torch.empty((), dtype=narrow))
+    return operand.dtype in (torch.float64, torch.int64) and promoted == narrow
+
+
+def _valid_tokens(node: Any, samples: int) -> int | None:
+    """How many targets of a cross-entropy count, if each sample has equally many."""
+    target, _, ignore_index = nodes.nll_arguments(node)
+    counts = (target != ignore_index).reshape(samples, -1).sum(1).tolist()
+    return sum(counts) if min(counts) == max(counts) else None
+
+
+def _check_mean_divisor(node: Any, samples: int) -> None:
+    """Refuses a cross-entropy whose mean has a divisor that depends on the data."""
+    if nodes.operation(node) not in nodes.NLL_LOSSES:
+        return
+    if nodes.nll_arguments(node)[1] is not None:
+        raise refusal("it is divided by the batch's total class weight, which depends on the data")
+    if _valid_tokens(node, samples) is None:
+        raise refusal(
+            "it is averaged over the batch's valid tokens (ignore_index), a count that depends on "
+            "the data"
+        )
+
+
+def _is_indexed_by_mask(node: Any) -> bool:
+    return getattr(nodes.saved_indices(node)[0], "dtype", None) == torch.bool
+
+
+def _check_no_selection(mean: Any) -> None:
+    """Refuses a mean over terms that a mask has chosen since the last site."""
+
+    def follow(node: Any) -> Sequence[Edge]:
+        if nodes.operation(node) == nodes.MASKED_SELECT or _is_indexed_by_mask(node):
+            raise refusal("it is a mean over terms chosen by a mask, such as the valid tokens")
+        edges = node.next_functions
+        return () if any(is_site_node(child) for child, _ in edges) else edges
+
+    behind([mean], follow)
+
+
+def _check_rows_not_picked(reduction: Any, rows: int) -> None:
+    """Refuses rows that the data picked: they need not be equally many for each sample."""
+
+    def follow(state: tuple[Any, bool]) -> Iterator[Edge]:
+        node, behind_site = state
+        selects = behind_site and nodes.operation(node) in nodes.SELECTIONS
+        if selects and (input_shapes(node)[0][0] != rows or _is_indexed_by_mask(node)):
+            raise refusal("its terms come from rows that were picked by a mask or an index")
+        for child, i in node.next_functions:
+            shape = [] if child is None else nodes.outputs_of(child)[i].shape
+            if 0 < len(shape) <= 2 and shape[0] == rows:
+                yield (child, behind_site or is_site_node(child)), i
+
+    behind([(reduction, False)], follow)
+
+
+def _check_reduction(
+    node: Any, divisors: tuple[Any, ...], samples: int, loss_reduction: str
+) -> None:
+    """Refuses a node that is not the mean or sum over samples that `loss_reduction` says."""
+    kind = nodes.reduction_of(node)
+    if kind is None:
+        raise refusal(f"{nodes.operation(node)} reduces it to a scalar, and not a mean or a sum")
+    shapes = input_shapes(node)
+    if any(not shape or shape[0] % samples for shape in shapes):
+        raise refusal(
+            f"it reduces terms of shape {shapes} that do not split into {samples} samples"
+        )
+    _check_rows_not_picked(node, shapes[0][0])
+    if kind == "mean":
+        _check_mean_divisor(node, samples)
+    else:
+        # A sum that is divided by the number of its samples or terms is a mean. A tensor may be a
+        # count of valid terms, which will do only if each sample has as many.
+        shape, terms = shapes[0], math.prod(shapes[0])
+        counts = {samples, shape[0], terms, math.prod(shape[:1] + shape[2:])}
+        is_nll = divisors and nodes.operation(node) in nodes.NLL_LOSSES
+        valid = {_valid_tokens(node, samples) if is_nll else terms}
+        for i, divisor in reversed(list(enumerate(divisors))):
+            if float(divisor) in (counts | valid if _is_python_number(divisor) else valid):
+                kind, divisors = "mean", divisors[:i] + divisors[i + 1 :]
+                break
+    if not all(map(_is_python_number, divisors)):
+        raise refusal("it is divided by a tensor, such as a count of valid tokens")
+    if kind == "mean":
+        _check_no_selection(node)
+    if kind != loss_reduction:
+        raise refusal(f"it is a {kind} over samples, but loss_reduction={loss_reduction!r}")
+
+
+def _only_adds(node: Any) -> bool:
+    """Whether it joins scalars, or adds them up, with constant weights."""
+    joins = family_of(node) in (Family.STACK, Family.CONCATENATE, Family.SELECT)
+    return joins or nodes.operation(node) in (nodes.MEAN, nodes.SUM)
+
+
+def _with_divisor(node: Any, divisors: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Refuses a step between scalars that is not linear, and adds its divisor if it has one."""
+    operation, one_input = nodes.operation(node), len(input_shapes(node)) == 1
+    first = node.next_functions[0][0] if one_input else None
+    if operation == nodes.DIVIDE and one_input and first is not None:
+        return (*divisors, nodes.saved_operand(node, 1))
+    if operation == nodes.MULTIPLY and one_input:
+        if not _is_python_number(nodes.saved_operand(node, 0 if first is None else 1)):
+            raise refusal(
+                "it is multiplied by a tensor, as a GradScaler does. Write constant weights "
+                "as Python numbers, and scale fp16 losses with Clipper(loss_scale=...)"
+            )
+    elif operation not in nodes.LINEAR and not _only_adds(node):
+        raise refusal(f"{operation} is applied after the samples have been added up")
+    return divisors
+
+
+_PENALTIES = {
+    *(Family.LEAF, Family.SAME_ORDER, Family.REDUCTION, Family.CONCATENATE, Family.STACK),
+    *(Family.MATRIX_TRANSPOSE, Family.TRANSPOSE, Family.PERMUTE),
+}
+
+
+def _check_of_parameters_alone(site: Any) -> None:
+    """Refuses a term that the batch may have entered as a constant, as in `table[ids].norm()`."""
+    for node in behind([site.next_functions[0][0]]):
+        family, shapes = family_of(node), input_shapes(node)
+        if family is Family.BROADCAST:
+            # Only a constant that is larger than the parameter can have a row for each sample.
+            output = tuple(nodes.outputs_of(node)[0].shape)
+            is_plain = not output or output in shapes
+        elif family is Family.MATRIX_PRODUCT:
+            is_plain = len(shapes) == len(node.next_functions)
+        else:
+            is_plain = family in _PENALTIES
+        if not is_plain:
+            raise refusal(
+                f"a term uses parameters in {nodes.operation(node)} apart from the model's output, "
+                "so nothing tells whether it depends on the batch"
+            )
+
+
+class Terms(NamedTuple):
+    """The parts of a scalar loss."""
+
+    reductions: set[Any]  # The nodes that turn per-sample terms into scalars.
+    common: set[Any]  # The sites where a term of parameters alone is added.
+    closed_stacks: set[Any]  # The stacks of scalars that were taken for the samples' losses.
+
+
+def _is_stack_of_scalars(edge: Edge) -> bool:
+    is_join = family_of(edge[0]) in (Family.STACK, Family.CONCATENATE)
+    return is_join and all(math.prod(shape) == 1 for shape in input_shapes(edge[0]))
+
+
+def find_terms(loss: Tensor, samples: int, loss_reduction: str, *, opens_stacks: bool) -> Terms:
+    """Returns the parts of the loss, after checking each.
+
+    With `opens_stacks`, a stack of scalars holds terms of the whole batch, and else one a sample.
+    """
+    found = Terms(set(), set(), set())
+
+    def follow(state: tuple[Any, tuple[Any, ...]]) -> list[Edge]:
+        node, divisors = state
+        edges = [edge for edge in node.next_functions if edge[0] is not None]
+        if type(node) is nodes.node_type(broadcast.Expansion):
+            if loss_reduction != "mean":
+                raise refusal(
+                    "it is a sum over samples with a term of parameters alone, whose share for "
+                    "each sample would depend on the batch's size"
+                )
+            if not all(map(_is_python_number, divisors)):
+                raise refusal("it is divided by a tensor, such as a count of valid tokens")
+            _check_of_parameters_alone(node)
+            found.common.add(node)
+            return []
+        adds_stack = nodes.operation(node) in (nodes.MEAN, nodes.SUM) and _is_stack_of_scalars(
+            edges[0]
+        )
+        if adds_stack and not opens_stacks:
+            found.closed_stacks.add(edges[0][0])
+            adds_stack = False
+        if not adds_stack and any(math.prod(shape) != 1 for shape in input_shapes(node)):
+            _check_reduction(node, divisors, samples, loss_reduction)
+            found.reductions.add(node)
+            return []
+        divisors = _with_divisor(node, divisors)
+        return [((child, divisors), i) for child, i in edges]
+
+    behind([(loss.grad_fn, ())], follow)
+    return found
