@@ -95,3 +95,21 @@ def llama(
         lora = LoraConfig(r=lora_rank, target_modules="all-linear", init_lora_weights=False)
         model = get_peft_model(model, lora)
     return OnIds(model)
+
+
+def mixture(
+    layers: int, width: int, vocabulary: int, experts: int, expert_width: int, each_token: int
+) -> nn.Module:
+    hf = _transformers()
+    config = hf.Qwen3MoeConfig(
+        vocab_size=vocabulary,
+        hidden_size=width,
+        num_hidden_layers=layers,
+        num_attention_heads=width // 64,
+        num_key_value_heads=width // 64,
+        num_experts=experts,
+        moe_intermediate_size=expert_width,
+        num_experts_per_tok=each_token,
+        use_cache=False,
+    )
+    return OnIds(hf.Qwen3MoeForCausalLM(config))

@@ -23,6 +23,7 @@ def interleaved_medians(
     repeats: int,
     before: Callable[[], object] | None = None,
     warm_up: int = 2,
+    clock: Callable[[], float] = time.perf_counter,
 ) -> dict[str, float]:
     """Median seconds of each function. They take turns, so that drift affects all alike.
 
@@ -36,10 +37,10 @@ def interleaved_medians(
             if before is not None:
                 before()
             _synchronize(device)
-            start = time.perf_counter()
+            start = clock()
             functions[name]()
             _synchronize(device)
-            times[name].append(time.perf_counter() - start)
+            times[name].append(clock() - start)
     return {name: statistics.median(seconds[warm_up:]) for name, seconds in times.items()}
 
 

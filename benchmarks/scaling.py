@@ -1,9 +1,10 @@
-"""How the ratios of time and memory move at ten times the batch, the length or the vocabulary."""
+"""How the ratios of time and memory move at ten times the batch, length, vocabulary or users."""
 
 import argparse
 
 from measure import environment
 from methods import BASELINE, FASTDP
+from ragged_workloads import SCALED_USERS
 from step import measure
 from workloads import SCALED
 
@@ -15,7 +16,7 @@ def main() -> None:
     options = parser.parse_args()
     print(", ".join(f"{key} {value}" for key, value in environment(options.device).items()))
     print(f"{'workload':<22} {'ms':>9} {'time':>6} {'memory':>7}")
-    for name in SCALED:
+    for name in (*SCALED, "users", *SCALED_USERS):
         rows = {
             row["method"]: row for row in measure(name, options.device, [], options.repeats, True)
         }

@@ -15,11 +15,13 @@ from pathlib import Path
 from typing import Any
 
 import plots
+import ragged_step
 import step_table
 import torch
 from files import write_atomically
 from measure import environment, host_and_device_seconds, interleaved_medians, peak_bytes
 from methods import BASELINE, FASTDP, FUSED, METHODS, Setup, Step
+from ragged_workloads import RAGGED_WORKLOADS
 from shared_state import SharedState
 from step_check import check
 from workloads import CPU_WORKLOADS, WORKLOADS
@@ -151,7 +153,7 @@ def _train_briefly(name: str, device: str, method: str) -> int:
 
 
 def peak_in_own_process(name: str, device: str, method: str) -> int:
-    """Over building the model and two steps, so fastdp's first-step probe is included."""
+    """Over building the model and two steps, so whatever the first one adds is included."""
     context = multiprocessing.get_context("spawn")
     with concurrent.futures.ProcessPoolExecutor(1, context) as pool:
         return pool.submit(_train_briefly, name, device, method).result()
@@ -175,6 +177,8 @@ def _release_memory() -> None:
 def measure(
     name: str, device: str, peers: list[str], repeats: int, memory: bool
 ) -> list[dict[str, Any]]:
+    if name in ragged_step.WORKLOADS:
+        return ragged_step.measure(name, device, repeats, memory)
     workload = WORKLOADS[name]
     own = [FASTDP, FUSED] if workload.classes == workload.vocabulary else [FASTDP]
     errors = check(workload, device, own)
@@ -219,7 +223,8 @@ def plot(file: Path, report: dict[str, Any]) -> None:
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(CPU_WORKLOADS))
+    names, usual = [*WORKLOADS, *ragged_step.WORKLOADS], [*CPU_WORKLOADS, *RAGGED_WORKLOADS]
+    parser.add_argument("--workloads", nargs="+", choices=names, default=usual)
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
     parser.add_argument("--repeats", type=int, default=21)
     parser.add_argument("--no-memory", dest="memory", action="store_false")
@@ -254,10 +259,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         _release_memory()
     if options.plot and report["rows"]:
         plot(options.plot, report)
-    own = [row for row in report["rows"] if row["method"] == FASTDP and row["workload"] != "tiny"]
+    regular = WORKLOADS.keys() - {"tiny"}
+    own = [row for row in report["rows"] if row["method"] == FASTDP and row["workload"] in regular]
     if own:
         mean = statistics.geometric_mean(row["time_ratio"] for row in own)
-        print(f"fastdp's geometric mean, without tiny: {mean:.3f}")
+        print(f"fastdp's geometric mean, without tiny and the ragged workloads: {mean:.3f}")
     print("fastdp's backends:", ", ".join(sorted(set(backends.last_used.values()))))
     return 1 if report["failed"] else 0
 

@@ -47,7 +47,7 @@ class AttentionByHeads(TorchFunctionMode):
         return torch.cat(parts, 1)
 
 
-def _flat(tensors: Iterable[Tensor | None]) -> Tensor:
+def flat(tensors: Iterable[Tensor | None]) -> Tensor:
     return torch.cat([tensor.flatten() for tensor in tensors if tensor is not None])
 
 
@@ -67,10 +67,10 @@ def in_float64(setup: Setup) -> Setup:
 def _sample_grads(setup: Setup) -> list[Tensor]:
     trainable = [parameter for parameter in setup.model.parameters() if parameter.requires_grad]
     losses = (sample_loss(setup, index) for index in range(len(setup.inputs)))
-    return [_flat(torch.autograd.grad(loss, trainable)) for loss in losses]
+    return [flat(torch.autograd.grad(loss, trainable)) for loss in losses]
 
 
-def _clipped_mean(grads: list[Tensor], bound: float) -> Tensor:
+def clipped_mean(grads: list[Tensor], bound: float) -> Tensor:
     total = torch.zeros_like(grads[0], dtype=torch.float64)
     for grad in grads:
         norm = torch.linalg.vector_norm(grad, dtype=torch.float64).item()
@@ -78,7 +78,7 @@ def _clipped_mean(grads: list[Tensor], bound: float) -> Tensor:
     return total
 
 
-def _distance(found: Tensor, expected: Tensor) -> float:
+def distance(found: Tensor, expected: Tensor) -> float:
     return ((found - expected).norm() / expected.norm()).item()
 
 
@@ -86,8 +86,8 @@ def _error(method: str, setup: Setup, expected: Tensor, tolerance: float) -> flo
     gc.collect()  # The last method's model and its clipper refer to each other.
     model = copy.deepcopy(setup.model)
     METHODS[method](setup._replace(model=model))()
-    found = _flat(parameter.grad for parameter in model.parameters())
-    error = _distance(found, expected)
+    found = flat(parameter.grad for parameter in model.parameters())
+    error = distance(found, expected)
     length = (torch.linalg.vector_norm(found, dtype=torch.float64) / expected.norm()).item()
     if not (error < tolerance and abs(length - 1) < LENGTH_TOLERANCE):
         raise WrongStep(
@@ -120,14 +120,14 @@ def check(workload: Workload, device: str, methods: list[str]) -> dict[str, dict
     norms = [grad.norm().item() for grad in grads]
     # One bound clips some samples. The other clips all, so that any wrong norm shows in full.
     some, every = sum(norms) / len(norms), min(norms) / 2
-    expected = _clipped_mean(grads, some)
-    expected_bf16 = _clipped_mean(grads, every) if workload.mixed_precision else None
+    expected = clipped_mean(grads, some)
+    expected_bf16 = clipped_mean(grads, every) if workload.mixed_precision else None
     del grads
     errors = _fp32_errors(setup._replace(max_grad_norm=some), methods, expected)
     found = {method: {"error": error} for method, error in errors.items()}
     if expected_bf16 is not None:
         setup = setup._replace(max_grad_norm=every)
-        rounding = _distance(_clipped_mean(_sample_grads(setup), every), expected_bf16)
+        rounding = distance(clipped_mean(_sample_grads(setup), every), expected_bf16)
         tolerance = min(BF16_FACTOR * rounding, BF16_CAP)
         for method in methods:
             error = _error(method, setup, expected_bf16, tolerance)

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import fastdp
+from tests.engine.rows.oracle import passes_of
 from tests.truth import flat_grad
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:Full backward hook")]
@@ -124,3 +125,24 @@ def test_sharing_state_leaves_the_baseline_without_a_clipper(step):
     assert list(map(type, plain.modules())) == list(map(type, stock.modules()))
     for one, other in zip(private.parameters(), plain.parameters(), strict=True):
         assert one.data_ptr() == other.data_ptr() and one.grad is not None and other.grad is None
+
+
+@pytest.mark.parametrize("workload", ["pairs", "users", "packed", "experts", "graphs"])
+def test_a_ragged_workload_matches_the_loop_in_one_pass(workload, step):
+    ragged = step.ragged_step.WORKLOADS[workload]
+    assert step.ragged_step.check(ragged, "cpu") < 1e-4
+    model, generator = ragged.build(), torch.Generator().manual_seed(0)
+    clipper = fastdp.Clipper(model, 1.0)
+    for _ in range(2):
+        losses, owners = ragged.losses(model, generator)
+        passes = passes_of(clipper, losses, owners=owners)
+    assert passes == 1
+    assert "slow" not in str(clipper.plan)
+
+
+def test_a_ragged_workload_is_reported_unless_it_is_wrong(step, monkeypatch, capsys):
+    arguments = ["--workloads", "graphs", "--repeats", "1"]
+    assert step.main(arguments) == 0
+    assert "graphs             fastdp" in capsys.readouterr().out
+    monkeypatch.setattr(step.ragged_step, "clipped_mean", lambda grads, bound: sum(grads))
+    assert step.main(arguments) == 1
