@@ -89,10 +89,9 @@ def _prove_and_probe(
         return _NONE_COMPILED, _known(rows)
     claims = checked.claims_of(objective, rows)
     claims.compiled.probed = None
-    has_compiled = any(map(nodes.is_compiled, rows.proof.opaque))
     # A small batch can hide mixing that a much larger one shows.
     is_confirmed = objective.samples <= 2 * claims.largest_batch
-    if is_confirmed and (not has_compiled or claims.compiled.can_be_assumed()):
+    if is_confirmed and claims.compiled.can_be_assumed():
         _probe_the_rest(objective, rows)
         return claims.compiled, _known(rows)
     claimed = [site for site in objective.survey.sites if site.layout not in (None, SILENT)]
@@ -125,11 +124,12 @@ def _probe_the_rest(objective: Objective, rows: ProvedRows) -> None:
 
 def _confirm(objective: Objective, rows: ProvedRows, probe: Probe, claims: Claims) -> bool:
     """Takes a probe that contradicted no claim. Returns whether compiled layouts can be reused."""
-    found, is_settled = _take_layouts(rows, probe), True
-    outputs = [forms_of(*item) for item in rows.proof.opaque.items() if nodes.is_compiled(item[0])]
-    if outputs:
-        is_settled = claims.compiled.learn(found, objective.reached.values())
-        is_settled &= not any(None in forms for forms in outputs)
+    found = _take_layouts(rows, probe)
+    is_settled = claims.compiled.learn(found, objective.reached.values() if found else ())
+    if found:
+        # Under a backend such as "eager", each compiled site is a custom function of its own.
+        hosts = [node for node in rows.proof.opaque if nodes.is_compiled(node)] or rows.proof.opaque
+        is_settled &= not any(None in forms_of(node, rows.proof.opaque[node]) for node in hosts)
     # Of more samples than there are sequences, two must share one.
     sequences = rows.declaration.sequences if rows.declaration else 1
     if is_settled and probe.has_seen(rows.declared, sequences + 1):

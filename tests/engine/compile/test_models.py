@@ -7,8 +7,9 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import fastdp
 from tests.engine.interception.test_functions import FAST, sequences, with_parameters
+from tests.engine.rows.oracle import layouts_of, passes_of
 from tests.models.zoo import ZOO
-from tests.truth import Lambda, assert_sums, loop, wavy_losses
+from tests.truth import Lambda, assert_sums, loop, mlp, wavy_losses
 
 pytestmark = pytest.mark.slow
 
@@ -117,3 +118,15 @@ def test_users_who_become_unequal_inside_the_compiled_graph_are_refused():
     clipper.backward(compiled(*sequences(4, 3), torch.tensor([0, 0, 1, 1])))
     with pytest.raises(fastdp.FastDPError, match="batch-first"):
         clipper.backward(compiled(*sequences(4, 3), torch.tensor([0, 0, 0, 1])))
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_compiled_layouts_are_probed_once(backend):
+    model = mlp(4, 5, 2)
+    clipper, compiled = fastdp.Clipper(model, 1.0), torch.compile(model, backend=backend)
+    for step in range(3):
+        inputs = sequences(6, 3)
+        model.zero_grad()
+        assert (passes_of(clipper, wavy_losses(compiled, *inputs)) > 1) == (step == 0)
+        assert_sums(model, loop(model, inputs), 1.0)
+    assert set(layouts_of(clipper).values()) == {"assumed"}
