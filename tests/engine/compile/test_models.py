@@ -120,13 +120,14 @@ def test_users_who_become_unequal_inside_the_compiled_graph_are_refused():
         clipper.backward(compiled(*sequences(4, 3), torch.tensor([0, 0, 0, 1])))
 
 
-@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
-def test_compiled_layouts_are_probed_once(backend):
+@pytest.mark.parametrize(("backend", "probes"), [("aot_eager", 1), ("eager", 3)])
+def test_compiled_layouts_are_probed_once_for_each_graph(backend, probes):
+    """The eager backend makes new classes of nodes in every call, so no two graphs are the same."""
     model = mlp(4, 5, 2)
     clipper, compiled = fastdp.Clipper(model, 1.0), torch.compile(model, backend=backend)
     for step in range(3):
         inputs = sequences(6, 3)
         model.zero_grad()
-        assert (passes_of(clipper, wavy_losses(compiled, *inputs)) > 1) == (step == 0)
+        assert (passes_of(clipper, wavy_losses(compiled, *inputs)) > 1) == (step < probes)
         assert_sums(model, loop(model, inputs), 1.0)
     assert set(layouts_of(clipper).values()) == {"assumed"}
