@@ -56,7 +56,8 @@ def least_work(kernel: str, args: Sequence[Any], result: Any) -> tuple[int, int]
     arguments = signatures.named(kernel, args)
     results = signatures.written(arguments) or tensors_in(result)
     moved = sum(tensor.nbytes for tensor in [*tensors_in(args), *results])
-    if kernel == "tied_kept_terms":
+    if kernel == "tied_add_lookups":
         # Only the rows that were looked up.
-        moved -= arguments["grads"].nbytes - arguments["g"].numel() * arguments["grads"].itemsize
+        out = arguments["out"]
+        moved -= 2 * (out.nbytes - arguments["g"].numel() * out.itemsize)
     return _flops(kernel, arguments), moved

@@ -22,8 +22,8 @@ _ALLOCATIONS = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_e
 _NO_WORK = _ALLOCATIONS | {"_unsafe_view", "detach_"}
 # They touch only the entries that their indices pick.
 _LOOKUPS = {"embedding", "gather", "nll_loss_forward"}
-# So do these kernels, which move that many bytes for each: fp32 read and written, or bf16 read.
-_TABLES = {"embedding_clipped_sum": 8, "tied_kept_terms": 2}
+# So do these kernels, which move that many bytes for each: fp32 or bf16, read and written.
+_TABLES = {"embedding_clipped_sum": 8, "tied_add_lookups": 4}
 
 
 def _whole(count: int, size: int) -> int:
@@ -48,7 +48,14 @@ def launch_flops(launch: Launch, tables: dict[Tensor, Tensor]) -> int:
     """Of a Triton launch's matrix products, with the zeros that fill its tiles up."""
     options = launch.options
     if "TMA" in options:
-        return 2 * _table_products(launch, tables[launch.args[0]].tolist())
+        table = launch.args[0]
+        whole = next(
+            held
+            for sent, held in tables.items()
+            if sent.untyped_storage() is table.untyped_storage()
+        )
+        rows = whole.as_strided(table.shape, table.stride(), table.storage_offset())
+        return 2 * _table_products(launch, rows.tolist())
     if "PRECISION" not in options and "GEOMETRY" not in options:
         return 0
     parameters = inspect.signature(device_function(launch.name).fn).parameters
@@ -139,9 +146,10 @@ class Tally(TorchDispatchMode):
         counting = contextlib.nullcontext() if _get_current_dispatch_mode() is self else self
         with recording() as launches, counting:
             result = kernel.run(*args)
-        if launches:
-            self.launches += len(launches)
-            self.launched += launches
+        self.launches += len(launches)
+        self.launched += launches
+        # Where no sample's rows cancel, the programs that would form gradients return at once.
+        if launches and not signatures.must_repeat(name):
             self.flops += sum(launch_flops(launch, self._tables) for launch in launches)
             # A launch over many tensors gets their addresses in a table, not the tensors.
             once = _bytes([args, signatures.written(signatures.named(name, args)) or result])

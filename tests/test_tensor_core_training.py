@@ -138,6 +138,6 @@ def test_a_tied_gpt2_on_text(device, launched, T, head):
     assert routes_of(clipper)["transformer.wte.weight"] == route
     assert routes_of(clipper)["transformer.h.0.mlp.c_fc.weight"] == route
     if route == "keep":
-        assert "linear_kept_grads" in backends.last_used and "embedding.kept_terms" in launched
+        assert "linear_kept_grads" in backends.last_used and "embedding.run_into_kept" in launched
     else:
         assert launched >= SHARED_KERNELS

@@ -1,4 +1,4 @@
-// The fp32 margins of fastdp/kernels/numerics.py.
+// The fp32 rules of fastdp/kernels/numerics.py.
 #pragma once
 
 #include "common/jobs.h"
@@ -6,42 +6,45 @@
 namespace fastdp {
 
 constexpr float kRoundoff = 0x1p-24f, kTiny = 0x1p-126f;
-constexpr float kBaseRoundings = 4, kCancellation = 4;
+constexpr float kBaseRoundings = 4, kCancellation = 4, kStreamSlack = 64;
+constexpr float kNegligible = kTiny * 0x1p62f;
 constexpr int64_t kGramRun = 1024;
 
-// NaN stays NaN, which `fmaxf` would not grant.
-FASTDP_INLINE float at_least_zero(float value) { return value < 0 ? 0 : value; }
-
-FASTDP_INLINE float row_norm(float square, int64_t width) {
-  return sqrtf(square + float(width) * (kTiny / (kBaseRoundings * kRoundoff)));
-}
-
-FASTDP_INLINE float gram_roundings(int64_t width) {
-  return float(lesser(width, kGramRun) + width / kGramRun) / 2;
+// A row's term of the diagonal, from the squared norms of its d activations and p gradients.
+FASTDP_INLINE double diagonal_term(double a_square, double g_square, int64_t d, int64_t p) {
+  constexpr double kFloor = kTiny / (kBaseRoundings * kRoundoff);
+  return (a_square + double(d) * kFloor) * (g_square + double(p) * kFloor);
 }
 
 // Where entry (t, s), s <= t, lies in a Gram's packed lower triangle.
 FASTDP_INLINE int triangle_index(int t, int s) { return t * (t + 1) / 2 + s; }
 
-// Raises <AA', GG'> by what rounding may have taken from it. `magnitude` is S.
-FASTDP_INLINE float with_ghost_margin(double total, double magnitude, int64_t T, int64_t d,
-                                      int64_t p) {
-  const float squares = at_least_zero(float(total)), s_squared = float(magnitude * magnitude);
-  const float cancelled = at_least_zero(s_squared - kCancellation * T * squares);
-  const float gram_error = (gram_roundings(d) + gram_roundings(p)) * kRoundoff;
-  return squares + kBaseRoundings * kRoundoff * s_squared + gram_error * cancelled;
+// A squared norm, and the diagonal that tells whether the rows cancel.
+struct NormTerms {
+  double square, diagonal;
+};
+
+FASTDP_INLINE NormTerms operator+(NormTerms left, NormTerms right) {
+  return {left.square + right.square, left.diagonal + right.diagonal};
 }
 
-// <AA', GG'> with the ghost margin, from the packed Grams.
-FASTDP_INLINE float ghost_norm(const double* a, const double* g, int T, int64_t d, int64_t p) {
-  double total = 0, magnitude = 0;
+// The squared norm if it can be trusted, and else minus an upper bound.
+FASTDP_INLINE float marked(NormTerms terms) {
+  const float square = float(terms.square), least = float(terms.diagonal / kCancellation);
+  if (!(square < INFINITY && least < INFINITY)) return -INFINITY;
+  return least <= square ? square : least <= kNegligible ? least : -least;
+}
+
+// <AA', GG'> and its diagonal, from the packed Grams.
+FASTDP_INLINE NormTerms ghost_terms(const double* a, const double* g, int T, int64_t d, int64_t p) {
+  NormTerms terms{};
   for (int t = 0; t < T; ++t) {
     const int row = triangle_index(t, 0);
-    for (int s = 0; s < t; ++s) total += 2 * a[row + s] * g[row + s];
-    total += a[row + t] * g[row + t];
-    magnitude += double(row_norm(float(a[row + t]), d)) * row_norm(float(g[row + t]), p);
+    for (int s = 0; s < t; ++s) terms.square += 2 * a[row + s] * g[row + s];
+    terms.square += a[row + t] * g[row + t];
+    terms.diagonal += diagonal_term(a[row + t], g[row + t], d, p);
   }
-  return with_ghost_margin(total, magnitude, T, d, p);
+  return terms;
 }
 
 // Sample i's norm and min(1, C / norm); the factor is zero unless the square is finite and >= 0.

@@ -25,7 +25,7 @@ void conv_ghost_norms(const ConvJob& job, int threads) {
   const int64_t T = job.g.width, d = job.channels * job.taps(), units = job.B * job.groups;
   // The output gradients lie [p, T], so their strides swap.
   const Rows g{job.g.data, job.p, job.g.sample_stride, job.g.stride, job.g.row_stride};
-  const Scratch<double> squares(units);
+  const Scratch<NormTerms> terms(units);
   parallel_for(
       units, units * T * (d + job.p) * ceil_div(T, 4), threads, [&](int64_t begin, int64_t end) {
         PatchPacker packer(job);
@@ -37,10 +37,14 @@ void conv_ghost_norms(const ConvJob& job, int threads) {
                  d, patches);
           gram(Rows{{patches, DType::kFloat32}, d, 0, d, 1}, 0, T, buffer, a_gram);
           gram(g, i * job.g.sample_stride + group * job.p * job.g.row_stride, T, buffer, g_gram);
-          squares[unit] = ghost_norm(&a_gram[0], &g_gram[0], T, d, job.p);
+          terms[unit] = ghost_terms(&a_gram[0], &g_gram[0], T, d, job.p);
         }
       });
-  add_up_rows(squares, job.B, job.groups, job.norms);
+  for (int64_t i = 0; i < job.B; ++i) {
+    NormTerms all{};
+    for (int64_t group = 0; group < job.groups; ++group) all = all + terms[i * job.groups + group];
+    job.norms[i] = marked(all);
+  }
 }
 
 }  // namespace

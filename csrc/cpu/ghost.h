@@ -46,7 +46,7 @@ void linear_ghost_norms(const GhostJob& job, int threads) {
     for (int64_t i = begin; i < end; ++i) {
       gram(job.a, i * job.a.sample_stride, job.T, buffer, a_gram);
       gram(job.g, i * job.g.sample_stride, job.T, buffer, g_gram);
-      job.norms[i] = ghost_norm(a_gram, g_gram, job.T, d, p);
+      job.norms[i] = marked(ghost_terms(a_gram, g_gram, job.T, d, p));
     }
   });
 }

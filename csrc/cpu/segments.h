@@ -54,19 +54,19 @@ inline float ghost_norm_of(const Segments& x, const LiveRow* rows, int64_t count
   return norm;
 }
 
-inline float norm_of_row(const Rows& x, int64_t at, float* buffer) {
+inline double square_of_row(const Rows& x, int64_t at, float* buffer) {
   const float* row = widened(x.data, at, x.width, buffer, x.stride);
-  return row_norm(float(dot(row, row, x.width)), x.width);
+  return dot(row, row, x.width);
 }
 
 // Changes `rows`.
 inline float stream_norm_of(const Segments& x, LiveRow* rows, int64_t count, int threads) {
   const int64_t d = x.a.width, p = x.g.width;
   const Scratch<float> buffer(d + p), block(lesser(p, kStreamOutputs) * d);
-  double squares = 0, magnitude = 0;
+  double squares = 0, diagonal = 0;
   for (int64_t t = 0; t < count; ++t) {
-    magnitude +=
-        double(norm_of_row(x.a, rows[t].a_at, buffer)) * norm_of_row(x.g, rows[t].g_at, buffer);
+    const double a_square = square_of_row(x.a, rows[t].a_at, buffer);
+    diagonal += diagonal_term(a_square, square_of_row(x.g, rows[t].g_at, buffer), d, p);
   }
   for (int64_t top = 0; top < p; top += kStreamOutputs) {
     Rows g = x.g;
@@ -75,7 +75,7 @@ inline float stream_norm_of(const Segments& x, LiveRow* rows, int64_t count, int
     squares += dot(block, block, g.width * d);
     for (int64_t t = 0; t < count; ++t) rows[t].g_at += g.width * g.stride;
   }
-  return float(squares) + kBaseRoundings * kRoundoff * float(magnitude * magnitude);
+  return marked({squares, diagonal / kStreamSlack});
 }
 
 void segment_norms(const SegmentNormsJob& job, int threads) {

@@ -71,12 +71,8 @@ inline void gram_strip(const Rows& operand, const float* x, int64_t rows, float*
   }
 }
 
-struct StripSums {
-  double total, magnitude;
-};
-
-inline StripSums add_up_strip(const GhostJob& job, const float* a, const float* g, int64_t rows) {
-  StripSums sums{};
+inline NormTerms add_up_strip(const GhostJob& job, const float* a, const float* g, int64_t rows) {
+  NormTerms sums{};
   double below[kStrip] = {};
   for (int64_t t = 0; t < rows; ++t, a += kStrip, g += kStrip) {
     if (t >= kStrip) {
@@ -84,16 +80,16 @@ inline StripSums add_up_strip(const GhostJob& job, const float* a, const float* 
       continue;
     }
     for (int s = 0; s < t; ++s) below[s] += double(a[s]) * g[s];
-    sums.total += double(a[t]) * g[t];
-    sums.magnitude += double(row_norm(a[t], job.a.width)) * row_norm(g[t], job.g.width);
+    sums.square += double(a[t]) * g[t];
+    sums.diagonal += diagonal_term(a[t], g[t], job.a.width, job.g.width);
   }
-  for (int s = 0; s < kStrip; ++s) sums.total += 2 * below[s];
+  for (int s = 0; s < kStrip; ++s) sums.square += 2 * below[s];
   return sums;
 }
 
 inline void tiled_ghost_norms(const GhostJob& job, int threads) {
   const int64_t strips = ceil_div(job.T, kStrip), d = job.a.width, p = job.g.width;
-  const Scratch<StripSums> sums(job.B * strips);
+  const Scratch<NormTerms> sums(job.B * strips);
   const int64_t work = job.B * job.T * (d + p) * ceil_div(job.T, 16);
   parallel_for(job.B * strips, work, threads, [&](int64_t begin, int64_t end) {
     const Scratch<float> a(job.T * kStrip), g(job.T * kStrip);
@@ -110,11 +106,9 @@ inline void tiled_ghost_norms(const GhostJob& job, int threads) {
     }
   });
   for (int64_t i = 0; i < job.B; ++i) {
-    StripSums all{};
-    for (int64_t k = i * strips; k < (i + 1) * strips; ++k) {
-      all = {all.total + sums[k].total, all.magnitude + sums[k].magnitude};
-    }
-    job.norms[i] = with_ghost_margin(all.total, all.magnitude, job.T, d, p);
+    NormTerms all{};
+    for (int64_t k = i * strips; k < (i + 1) * strips; ++k) all = all + sums[k];
+    job.norms[i] = marked(all);
   }
 }
 

@@ -48,13 +48,15 @@ def linear(dtype: torch.dtype, B: int, T: int, d: int, p: int, odd: bool = False
     a, g = _meta(B, T, d, dtype=dtype), _meta(B, T, p, dtype=dtype)
     if odd:
         a, g = _meta(B, d, T, dtype=dtype).mT, _meta(B, T, p + 3, dtype=dtype)[..., 1 : p + 1]
+    mask = _meta(p, d) if odd else None
     return _labelled(
         f"B={B} T={T} d={d} p={p}",
         linear_ghost_norms=(a, g),
-        linear_stream_norms=(a, g, _meta(p, d) if odd else None),
+        linear_stream_norms=(a, g, mask),
         linear_sample_grads=(a, g),
         linear_kept_grads=(a, g),
         linear_clipped_sum=(a, g, _meta(B), _meta(d, p).T if odd else None),
+        linear_formed=(a, g, mask, _meta(B), _meta(d, p).T if T % 2 else None),
     )
 
 
@@ -66,6 +68,7 @@ def segments(dtype: torch.dtype, n: int, T: int, d: int, p: int, count: int) -> 
         f"n={n} T={T} d={d} p={p} S={count}",
         segment_norms=(*rows, 2 * d * p // (d + p)),
         segment_products=(*rows, _meta(n)),
+        segment_formed=(*rows, -(-count // 3), _meta(n), _meta(3, p, d) if T == 1 else None),
     )
 
 
@@ -83,6 +86,7 @@ def grouped(
         f"B={B} T={max(T for T, _, _ in layers)} {len(layers)} layers",
         grouped_ghost_norms=(activations, output_grads, [i % 2 == 0 for i in range(len(layers))]),
         grouped_clipped_sums=(activations, output_grads, _meta(B), outs),
+        grouped_formed=(activations, output_grads, _meta(B), outs),
     )
 
 
@@ -119,6 +123,7 @@ def conv(
         conv_ghost_norms=(x, g, geometry),
         conv_sample_grads=(x, g, geometry),
         conv_clipped_sum=(x, g, geometry, _meta(B), out),
+        conv_formed=(x, g, geometry, _meta(B), out),
     )
 
 
@@ -130,10 +135,11 @@ def embedding(
     out = _meta(vocabulary, d) if padding_idx >= 0 else None
     return _labelled(
         f"B={B} T={T} d={d} V={vocabulary}",
+        embedding_rows=(ids, g, padding_idx),
         embedding_norms=(ids, g, padding_idx),
         embedding_clipped_sum=(ids, g, vocabulary, padding_idx, _meta(B), out),
         tied_cross_terms=(ids, g, padding_idx, g, _meta(B, T, vocabulary, dtype=dtype)),
-        tied_kept_terms=(ids, g, _meta(B, vocabulary, d, dtype=kept_dtype(dtype))),
+        tied_add_lookups=(ids, g, _meta(B, vocabulary, d, dtype=kept_dtype(dtype))),
     )
 
 

@@ -65,9 +65,7 @@ class Pass(ABC):
     def visit(self, site: SiteNode, grads: Tensor | None) -> Visit:
         layout = None if site.layout is SILENT else site.layout
         if grads is not None and site in self.objective.common_terms:
-            # Each sample has an equal share of it.
-            samples = self.objective.samples
-            grads = (grads / samples).expand(samples)
+            grads = self.objective.shared_out(grads)
         if not self.rows.boundary.chained:
             return Visit(grads, layout)
         if self._chains.is_pulling(site):
@@ -167,7 +165,7 @@ class NormPass(Pass):
     def use(self, slot: Slot, sample_grad: SampleGrad) -> None:
         if slot in self._squares:
             slot.shared = self._incomplete = True
-        self._squares[slot] = sample_grad.squared_norms()
+        self._squares[slot] = sample_grad.measured()[0]
 
     def run(self) -> dict[Slot, Tensor]:
         self._backward()
@@ -192,7 +190,7 @@ class SumPass(Pass):
     def use(self, slot: Slot, sample_grad: SampleGrad) -> None:
         # The factors bound what the first pass saw. Should a gradient have grown since, as with a
         # random recomputation, it is shrunk back to that norm.
-        then, now = self._first[slot], sample_grad.squared_norms()
+        then, (now, sample_grad) = self._first[slot], sample_grad.measured()
         shrink = torch.where(now <= then, 1, (then / now).sqrt().nan_to_num(0, 0))
         self._sum.add({slot: sample_grad}, self._factors[slot].to(shrink.device) * shrink)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import profiler
+from torch.autograd import forward_ad, profiler
 
 from fastdp._torch_compat.lookup import private
 
@@ -30,6 +30,9 @@ is_under_torch_func = private("torch._C._are_functorch_transforms_active")
 read_fp32_precision = private("torch._C._get_fp32_precision_getter")
 write_fp32_precision = private("torch._C._set_fp32_precision_setter")
 
+_dispatch_modes = private("torch._C._len_torch_dispatch_stack")
+_is_excluded = private("torch._C._dispatch_tls_is_dispatch_key_excluded")
+_AUTOGRAD = private("torch._C.DispatchKey.AutogradFunctionality")
 _graph_task = private("torch._C._current_graph_task_id")
 _saved_tensors_hooks = private("torch._C._autograd._top_saved_tensors_default_hooks")
 _frame_callback = private("torch._C._dynamo.eval_frame.get_eval_frame_callback")
@@ -70,3 +73,15 @@ def raw_stream(device: int) -> int:
     """The handle of the current CUDA stream. Builds of torch without CUDA lack the function."""
     # `torch.cuda.current_stream` builds an object, which takes as long as a launch.
     return torch._C._cuda_getCurrentRawStream(device)
+
+
+def is_in_forward_mode() -> bool:
+    """Whether tensors may carry the tangents of forward-mode differentiation."""
+    return forward_ad._current_level >= 0 and torch._C._is_fwd_grad_enabled()
+
+
+def dispatcher_has_no_work() -> bool:
+    """Whether an op would go straight to its kernel: below autograd, with nothing that watches."""
+    is_watched = _dispatch_modes() or mode_count() or is_profiling()
+    # Under inference mode the caller may be a user, whose arguments the schema has yet to check.
+    return not is_watched and _is_excluded(_AUTOGRAD) and not torch.is_inference_mode_enabled()

@@ -57,3 +57,23 @@ def clipped_sums(one_layer: Kernel) -> Kernel:
         return all(one_layer.accepts(*call) for call in _calls(*args))
 
     return Kernel(grouped_clipped_sums, accepts)
+
+
+def formed(one_layer: Kernel) -> Kernel:
+    """Builds a `grouped_formed` kernel that calls `linear_formed` for each layer."""
+
+    def grouped_formed(
+        activations: list[Tensor],
+        output_grads: list[Tensor],
+        factors: Tensor,
+        outs: list[Tensor] | None,
+    ) -> Tensor | None:
+        """Each layer's `linear_formed`: added to `outs`, or else the squared norms `[N,B]`."""
+        calls = _calls(activations, output_grads, factors, outs)
+        results = [one_layer.run(a, g, None, *rest) for a, g, *rest in calls]
+        return torch.stack(results) if outs is None else None
+
+    def accepts(*args: Any) -> bool:
+        return all(one_layer.accepts(a, g, None, *rest) for a, g, *rest in _calls(*args))
+
+    return Kernel(grouped_formed, accepts)

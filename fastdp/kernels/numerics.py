@@ -1,13 +1,23 @@
-"""The rounding margins that keep the bound, shared by every backend (see docs/numerics.md)."""
+"""The rules that keep rounding from breaking the bound, for every backend (docs/numerics.md).
+
+Where a sample's rows cancel, rounding in its norm and in the sum is large beside what is left. The
+norm kernels *mark* such a sample, and its gradient is then formed, for the norm and for the sum.
+"""
+
+import math
 
 import torch
 from torch import Tensor
 
-# The margin on every ghost, stream and embedding norm, in units of u·S², with u the unit roundoff.
+# The margin of the public norm ops, in units of u·S², with u the unit roundoff.
 BASE_ROUNDINGS = 4.0
-# Unrelated rows give a squared norm near S²/T. Rows count as cancelling if it is this many times
-# smaller.
+# Unrelated rows give a squared norm near their `diagonal`. They count as cancelling if it is this
+# many times smaller. On three pretrained transformers, no layer came below a third.
 CANCELLATION = 4.0
+# A streamed norm's error grows only with the root of the cancellation, so it bears this much more.
+STREAM_SLACK = 64.0
+# The factor of safety in the margins of a tied weight.
+TIED_ROUNDINGS = 16.0
 # A Gram entry adds at most this many terms in sequence; longer rows are summed in two levels.
 GRAM_RUN = 1024
 # The grouped kernels use shorter runs, since starting a new one costs them little.
@@ -31,7 +41,7 @@ def unit_roundoff(dtype: torch.dtype) -> float:
 
 
 def underflow_floor(width: int, dtype: torch.dtype) -> float:
-    """Returns what to add to a row's squared norm so that the margin also covers underflow."""
+    """Returns what to add to a row's squared norm so that underflow in it leads to a mark."""
     return width * torch.finfo(dtype).tiny / (BASE_ROUNDINGS * unit_roundoff(dtype))
 
 
@@ -40,42 +50,63 @@ def total_floor(dtype: torch.dtype) -> float:
     return torch.finfo(dtype).tiny * 2.0**36
 
 
-def gram_roundings(width: int, truncating: bool = False) -> float:
-    """Returns the worst error of a Gram entry over rows of `width`, in units of the roundoff.
+def negligible(dtype: torch.dtype) -> float:
+    """Returns the squared norm up to which no sample is marked. It spares gradients of zero."""
+    return torch.finfo(dtype).tiny * 2.0**62
 
-    Adding n equal terms in sequence loses up to n/2 units, or n on tensor cores, which truncate.
+
+def gram_roundings(width: int) -> int:
+    """Returns the worst error of a Gram entry over rows of `width`, in units of the roundoff."""
+    return min(width, GRAM_RUN) + width // GROUPED_GRAM_RUN
+
+
+def diagonal(a_squares: Tensor, g_squares: Tensor, d: int, p: int) -> Tensor:
+    """Σₜ‖Aₜ‖²‖Gₜ‖², from the rows' squared norms `[..., T]`. Padding adds nothing to it."""
+    a_squares = a_squares + underflow_floor(d, a_squares.dtype)
+    return (a_squares * (g_squares + underflow_floor(p, g_squares.dtype))).sum(-1)
+
+
+def marked(squares: Tensor, diagonal: Tensor) -> Tensor:
+    """Returns the squared norms that can be trusted, and minus an upper bound for the others.
+
+    Those are the samples whose rows cancel, and with -inf those that overflow or hold NaN.
     """
-    if truncating:
-        return min(width, GRAM_RUN) + width // GROUPED_GRAM_RUN
-    return (min(width, GRAM_RUN) + width // GRAM_RUN) / 2
+    bound = torch.maximum(squares, diagonal / CANCELLATION).nan_to_num(math.inf, math.inf)
+    is_trusted = (bound <= squares.clamp(min=negligible(bound.dtype))) & (bound < math.inf)
+    return torch.where(is_trusted, bound, -bound)
 
 
-def magnitude(a_squares: Tensor, g_squares: Tensor, d: int, p: int) -> Tensor:
-    """S = Σₜ‖Aₜ‖‖Gₜ‖, from the rows' squared norms `[..., T]`."""
-    a_norms = (a_squares + underflow_floor(d, a_squares.dtype)).sqrt()
-    g_norms = (g_squares + underflow_floor(p, g_squares.dtype)).sqrt()
-    return (a_norms * g_norms).sum(-1)
+def of_tied(
+    lookups: Tensor,
+    outputs: Tensor,
+    cross: Tensor,
+    diagonal: Tensor | None,
+    widths: tuple[int, int],
+) -> Tensor:
+    """Adds up the squared norms of an embedding and of its tied layer, and their cross term.
+
+    There is a margin only where the two cancel each other, and where the layer's rows cancel, for
+    which `diagonal` is not zero. Neither depends on the padded width.
+    """
+    unit, apart = unit_roundoff(lookups.dtype), lookups + outputs
+    if diagonal is not None:
+        cross = cross + TIED_ROUNDINGS * unit * lookups.sqrt() * diagonal.sqrt()
+        cross = torch.fmin(cross, 2 * lookups.sqrt() * outputs.sqrt())
+    total = (apart + cross).clamp(min=0)
+    roundings = TIED_ROUNDINGS * sum(map(gram_roundings, widths))
+    return total + roundings * unit * (apart - CANCELLATION * total).clamp(min=0)
 
 
 def with_base_margin(squares: Tensor, s_squared: Tensor) -> Tensor:
-    """Adds 4u·S² to squared norms, to cover the clipped sum's rounding.
-
-    The sum adds a sample's rows in another order than the norm did, so it rounds differently.
-    """
+    """Adds 4u·S² to squared norms, where S = Σₜ‖Aₜ‖‖Gₜ‖."""
     return squares + BASE_ROUNDINGS * unit_roundoff(squares.dtype) * s_squared
 
 
-def with_ghost_margin(
-    squares: Tensor, s: Tensor, rows: int, d: int, p: int, truncating: bool = False
-) -> Tensor:
-    """Raises a computed ⟨AAᵀ, GGᵀ⟩ by what rounding may have taken from it.
+def with_sum_margin(squares: Tensor, diagonal: Tensor, rows: int) -> Tensor:
+    """Raises the squared norms of formed gradients, for a sum that rounds in another way.
 
-    The Grams' own error matters only where rows cancel, so it is phased in with the cancellation.
-    NaN stays NaN.
+    Adding up T rows loses at most (T + 2)·u·S, and S² is at most T times the diagonal.
     """
-    squares = squares.clamp(min=0)
-    s_squared = s * s
-    cancelled = (s_squared - CANCELLATION * rows * squares).clamp(min=0)
-    roundings = gram_roundings(d, truncating) + gram_roundings(p, truncating)
-    gram_error = roundings * unit_roundoff(squares.dtype)
-    return with_base_margin(squares, s_squared) + gram_error * cancelled
+    s_squared = rows * diagonal
+    linear = squares.sqrt() + (rows + 2) * unit_roundoff(squares.dtype) * s_squared.sqrt()
+    return torch.minimum(linear.square(), with_base_margin(squares, s_squared))

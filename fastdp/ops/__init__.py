@@ -11,12 +11,12 @@ What holds for every op, unless its docstring says otherwise:
   float64 for float64 inputs.
 - A sample whose gradient is not finite gets a norm that is not finite, and leaves the other norms
   as they are. In a sum, a sample whose factor is zero adds exactly zero, even if it holds NaN.
-- Ghost, stream and embedding norms are raised by a small *margin*, so that a sample that is clipped
-  by them stays within the bound even if its rows nearly cancel. They are upper bounds to within
-  rounding, not strictly: docs/numerics.md gives the worst cases.
+- Where a sample's rows nearly cancel, a clipped sum rounds by much of what is left. Ghost, stream
+  and embedding norms are then raised by a *margin*, so that the sample stays within the bound. They
+  are upper bounds to within rounding, not strictly: docs/numerics.md gives the worst cases.
 - An op whose name ends in `_` works in place and returns None. A tensor that it writes must not
   overlap itself, nor require a gradient while grad mode is on.
-- The other ops are differentiable twice. Their derivatives ignore the margin.
+- The other ops are differentiable twice. Their derivatives ignore the margin. Forward mode raises.
 - A wrong type or dtype raises `TypeError`. A wrong shape, device or value raises `ValueError`. Both
   are raised before anything is written.
 """

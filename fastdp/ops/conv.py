@@ -1,12 +1,14 @@
 """Ops for convolutions over one to three axes: input `[B,C,...]`, output gradients `[B,P,...]`."""
 
+import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
 
 from fastdp.kernels.geometry import ConvGeometry
-from fastdp.ops import checks, formulas
+from fastdp.ops import checks, formed, formulas
 from fastdp.ops.checks import zeros
 from fastdp.ops.library import launch, launch_in_place, operator
 
@@ -45,6 +47,12 @@ def check_images(x: Tensor, g: Tensor, *settings: Any) -> tuple[ConvGeometry, tu
     return geometry, geometry.weight_shape(x.shape[1], g.shape[1])
 
 
+def marked_ghost_norms(x: Tensor, g: Tensor, *settings: Any) -> Tensor:
+    """The squared norms `[B]`, as `numerics.marked` returns them. This is internal."""
+    geometry, _ = check_images(x, g, *settings)
+    return launch("conv_ghost_norms", (x, g), (x, g, geometry), lambda: zeros(x, x.shape[0]))
+
+
 @operator(_with_geometry(formulas.conv_ghost_norms))
 def conv_ghost_norms(
     activations: Tensor,
@@ -59,7 +67,7 @@ def conv_ghost_norms(
 
     It is ⟨AᵢAᵢᵀ, GᵢGᵢᵀ⟩, summed over the groups, where the rows of Aᵢ are the input's patches.
     Takes the input `[B,C,*size]` and output gradients `[B,P,*output_size]`, with one to three
-    spatial axes, and returns `[B]`. The result includes a margin for rounding.
+    spatial axes, and returns `[B]`. Rows that cancel are treated as in `linear_ghost_norms`.
 
     `kernel_size`, `stride`, `padding` and `dilation` have one entry for each spatial axis. Padding
     is with zeros and the same at both ends: for any other kind, pad the input first.
@@ -75,10 +83,10 @@ def conv_ghost_norms(
         >>> ops.conv_ghost_norms(x, g, [2], [1], [0], [1], groups=1).round(decimals=2).tolist()
         [25.0]
     """
-    data = (activations, output_grads)
-    geometry, _ = check_images(*data, kernel_size, stride, padding, dilation, groups)
-    samples = activations.shape[0]
-    return launch("conv_ghost_norms", data, (*data, geometry), lambda: zeros(activations, samples))
+    settings = kernel_size, stride, padding, dilation, groups
+    marked = marked_ghost_norms(activations, output_grads, *settings)
+    form = functools.partial(formed.conv_formed, activations, output_grads, _geometry(*settings))
+    return formed.upper_bounds(marked, form, [math.prod(output_grads.shape[2:])])
 
 
 @operator(_with_geometry(formulas.conv_sample_grads))

@@ -34,6 +34,12 @@ def _check(ids: Tensor, output_grads: Tensor, padding_idx: int, vocabulary: int 
         raise ValueError(message)
 
 
+def embedding_rows(ids: Tensor, g: Tensor, padding_idx: int) -> Tensor:
+    """Each gᵢ's rows `[B,T,d]`, at their tokens' first places among zeros. This is internal."""
+    _check(ids, g, padding_idx, None)
+    return launch("embedding_rows", (ids, g), (ids, g, padding_idx), lambda: zeros(g, *g.shape))
+
+
 @operator(formulas.embedding_norms)
 def embedding_norms(ids: Tensor, output_grads: Tensor, padding_idx: int = -1) -> Tensor:
     """Computes each sample's squared gradient norm ‖gᵢ‖² for an embedding table.

@@ -4,11 +4,12 @@ Layer n has activations `[B,Tₙ,dₙ]` and output gradients `[B,Tₙ,pₙ]`. Al
 device, and no other axis is empty.
 """
 
+import functools
 from collections.abc import Sequence
 
 from torch import Tensor
 
-from fastdp.ops import checks, formulas
+from fastdp.ops import checks, formed, formulas
 from fastdp.ops.checks import zeros
 from fastdp.ops.library import launch, launch_in_place, operator
 from fastdp.ops.linear import check_rows
@@ -40,6 +41,22 @@ def _check(activations: Sequence[Tensor], output_grads: Sequence[Tensor]) -> lis
     return shapes
 
 
+def marked_ghost_norms(
+    activations: Sequence[Tensor], output_grads: Sequence[Tensor], biases: Sequence[bool]
+) -> tuple[Tensor, Tensor]:
+    """`grouped_ghost_norms`, with the norms as `numerics.marked` returns them. This is internal."""
+    shapes = _check(activations, output_grads)
+    _one_each("biases", biases, activations)
+    first = activations[0]
+    samples, width = first.shape[0], sum(p for (p, _), b in zip(shapes, biases, strict=True) if b)
+    return launch(
+        "grouped_ghost_norms",
+        [first],
+        (list(activations), list(output_grads), list(biases)),
+        lambda: (zeros(first, len(shapes), samples), zeros(first, samples, width)),
+    )
+
+
 @operator(formulas.grouped_ghost_norms)
 def grouped_ghost_norms(
     activations: Sequence[Tensor], output_grads: Sequence[Tensor], biases: Sequence[bool]
@@ -49,7 +66,7 @@ def grouped_ghost_norms(
     Layer n has activations `[B,Tₙ,dₙ]` and output gradients `[B,Tₙ,pₙ]`, and `biases[n]` says
     whether it has a bias. All layers share B and one dtype.
 
-    Returns the weights' squared norms `[N,B]`, with their margins, and the gradients Σₜ Gᵢ[t] of
+    Returns the weights' squared norms `[N,B]`, and the gradients Σₜ Gᵢ[t] of
     the biases, concatenated to `[B, Σp]`. The norms leave the biases out: pass the second result to
     `kept_norms`.
 
@@ -64,16 +81,9 @@ def grouped_ghost_norms(
         >>> squares.round(decimals=2).tolist(), bias_grads.tolist()
         ([[25.0], [100.0]], [[2.0]])
     """
-    shapes = _check(activations, output_grads)
-    _one_each("biases", biases, activations)
-    first = activations[0]
-    samples, width = first.shape[0], sum(p for (p, _), b in zip(shapes, biases, strict=True) if b)
-    return launch(
-        "grouped_ghost_norms",
-        [first],
-        (activations, output_grads, biases),
-        lambda: (zeros(first, len(shapes), samples), zeros(first, samples, width)),
-    )
+    marked, bias_grads = marked_ghost_norms(activations, output_grads, biases)
+    form = functools.partial(formed.grouped_formed, activations, output_grads)
+    return formed.upper_bounds(marked, form, [a.shape[1] for a in activations]), bias_grads
 
 
 @operator(formulas.grouped_clipped_sums)

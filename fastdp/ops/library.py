@@ -8,6 +8,11 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
+from fastdp._torch_compat.runtime import (
+    dispatcher_has_no_work,
+    is_in_forward_mode,
+    is_under_torch_func,
+)
 from fastdp._torch_compat.tensors import tree_flatten, tree_leaves, tree_unflatten
 from fastdp.errors import FastDPError
 from fastdp.ops import backends
@@ -33,14 +38,29 @@ def operator(
             name + torch.library.infer_schema(body, mutates_args=mutates),
             tags=(torch.Tag.pt2_compliant_tag,),
         )
-        _library.impl(name, body, "CompositeExplicitAutograd")
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            # Torch would give the result a tangent of zero.
+            if is_in_forward_mode():
+                raise NotImplementedError(
+                    f"fastdp.ops.{name} has no forward-mode derivative. Use torch.func.vjp or grad."
+                )
+            return body(*args, **kwargs)
+
+        _library.impl(name, run, "CompositeExplicitAutograd")
         torch.library.register_fake(f"fastdp::{name}", body, lib=_library)
-        if not mutates:
-            _register_derivative(name, formula)
         overload = getattr(torch.ops.fastdp, name).default
+        transformable = None if mutates else _register_derivative(name, overload, formula)
 
         @functools.wraps(body)
         def call(*args: Any, **kwargs: Any) -> Any:
+            # The way through the dispatcher and back into Python takes as long as a small kernel.
+            if not torch.compiler.is_compiling() and dispatcher_has_no_work():
+                return body(*args, **kwargs)
+            if transformable is not None and is_under_torch_func():
+                bound = inspect.signature(body).bind(*args, **kwargs)
+                bound.apply_defaults()
+                return transformable(*bound.args)
             try:
                 return overload(*args, **kwargs)
             except RuntimeError as error:
@@ -54,7 +74,11 @@ def operator(
     return register
 
 
-def _register_derivative(name: str, formula: Callable[..., Any] | None) -> None:
+def _register_derivative(
+    name: str, overload: Callable[..., Any], formula: Callable[..., Any] | None
+) -> Callable[..., Any]:
+    """Also returns the op in a form for `torch.func`, which cannot use a registered derivative."""
+
     def save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         # Lists of numbers stay whole: autograd expects one None for each.
         leaves, ctx.structure = tree_flatten(inputs, is_leaf=_is_number_list)
@@ -77,6 +101,31 @@ def _register_derivative(name: str, formula: Callable[..., Any] | None) -> None:
         return tree_unflatten([grads.get(i) for i in leaves], ctx.structure)
 
     torch.library.register_autograd(f"fastdp::{name}", backward, setup_context=save, lib=_library)
+
+    def transformable(*inputs: Any) -> Any:
+        leaves, structure = tree_flatten(inputs, is_leaf=_is_number_list)
+        results = []
+
+        class Flat(torch.autograd.Function):
+            generate_vmap_rule = True
+
+            @staticmethod
+            def forward(*leaves: Any) -> tuple[Tensor, ...]:
+                outputs, result = tree_flatten(overload(*tree_unflatten(leaves, structure)))
+                results.append(result)
+                return tuple(outputs)
+
+            @staticmethod
+            def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+                save(ctx, tree_unflatten(inputs, structure), output)
+
+            @staticmethod
+            def backward(ctx: Any, *cotangents: Any) -> Any:
+                return tuple(tree_leaves(backward(ctx, *cotangents)))
+
+        return tree_unflatten(Flat.apply(*leaves), results[0])
+
+    return transformable
 
 
 def _is_number_list(value: Any) -> bool:

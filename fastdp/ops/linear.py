@@ -1,8 +1,11 @@
 """Ops for linear layers: activations `[B,T,d]`, output gradients `[B,T,p]`, gᵢ = GᵢᵀAᵢ."""
 
+import functools
+
 from torch import Tensor
 
-from fastdp.ops import checks, formulas
+from fastdp.kernels import numerics
+from fastdp.ops import checks, formed, formulas
 from fastdp.ops.checks import zeros
 from fastdp.ops.library import launch, launch_in_place, operator
 
@@ -18,13 +21,29 @@ def check_rows(activations: Tensor, output_grads: Tensor) -> tuple[int, int, int
     return samples, p, d
 
 
+def marked_ghost_norms(a: Tensor, g: Tensor) -> Tensor:
+    """The squared norms `[B]`, as `numerics.marked` returns them. This is internal."""
+    samples, _, _ = check_rows(a, g)
+    return launch("linear_ghost_norms", (a, g), (a, g), lambda: zeros(a, samples))
+
+
+def marked_stream_norms(a: Tensor, g: Tensor, mask: Tensor | None) -> Tensor:
+    """The same by the stream route."""
+    samples, p, d = check_rows(a, g)
+    if mask is not None:
+        checks.dense("mask", mask, a)
+        checks.shape("mask", mask, (p, d))
+        mask = mask.to(checks.wide(a.dtype))
+    return launch("linear_stream_norms", (a, g), (a, g, mask), lambda: zeros(a, samples))
+
+
 @operator(formulas.linear_ghost_norms)
 def linear_ghost_norms(activations: Tensor, output_grads: Tensor) -> Tensor:
     """Computes each sample's squared gradient norm as ‖gᵢ‖² = ⟨AᵢAᵢᵀ, GᵢGᵢᵀ⟩, without forming gᵢ.
 
-    Takes activations A `[B,T,d]` and output gradients G `[B,T,p]`, and returns `[B]`. The result
-    includes a margin for rounding, which grows where a sample's rows cancel. The cost is about
-    T²(d + p) for each sample, so it suits short sequences.
+    Takes activations A `[B,T,d]` and output gradients G `[B,T,p]`, and returns `[B]`. Only a sample
+    whose rows cancel has gᵢ formed, and gets a margin for the rounding in a clipped sum. The cost
+    is about T²(d + p) for each sample, so it suits short sequences.
 
     Example:
         >>> import torch
@@ -33,9 +52,9 @@ def linear_ghost_norms(activations: Tensor, output_grads: Tensor) -> Tensor:
         >>> ops.linear_ghost_norms(a, g).round(decimals=2).tolist()
         [25.0, 1.0]
     """
-    samples, _, _ = check_rows(activations, output_grads)
-    data = (activations, output_grads)
-    return launch("linear_ghost_norms", data, data, lambda: zeros(activations, samples))
+    marked = marked_ghost_norms(activations, output_grads)
+    form = functools.partial(formed.linear_formed, activations, output_grads, None)
+    return formed.upper_bounds(marked, form, [activations.shape[1]])
 
 
 @operator(formulas.linear_stream_norms)
@@ -45,8 +64,8 @@ def linear_stream_norms(
     """Computes ‖mask ⊙ GᵢᵀAᵢ‖² for each sample, forming the gradients a part at a time.
 
     Takes activations A `[B,T,d]`, output gradients G `[B,T,p]` and an optional `mask [p,d]` of any
-    floating dtype, and returns `[B]`. The result includes a margin for rounding. The cost is about
-    T·d·p for each sample, so it suits long sequences.
+    floating dtype, and returns `[B]`. A sample whose rows cancel gets a margin for the rounding in
+    a clipped sum. The cost is about T·d·p for each sample, so it suits long sequences.
 
     Example:
         >>> import torch
@@ -56,13 +75,11 @@ def linear_stream_norms(
         >>> ops.linear_stream_norms(a, g, mask).round(decimals=2).tolist()
         [9.0, 1.0]
     """
-    samples, p, d = check_rows(activations, output_grads)
-    if mask is not None:
-        checks.dense("mask", mask, activations)
-        checks.shape("mask", mask, (p, d))
-        mask = mask.to(checks.wide(activations.dtype))
-    data = (activations, output_grads)
-    return launch("linear_stream_norms", data, (*data, mask), lambda: zeros(activations, samples))
+    marked = marked_stream_norms(activations, output_grads, mask)
+    form = functools.partial(formed.linear_formed, activations, output_grads, mask)
+    # A mask can leave little of even a single row.
+    rows = max(activations.shape[1], 2)
+    return formed.upper_bounds(marked, form, [rows], numerics.STREAM_SLACK)
 
 
 @operator(formulas.linear_sample_grads)

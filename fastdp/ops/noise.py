@@ -1,5 +1,6 @@
 """In-place Gaussian noise from ChaCha20."""
 
+import functools
 import hashlib
 import numbers
 import os
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fastdp.errors import FastDPError
+from fastdp.kernels.numerics import wide
 from fastdp.kernels.reference.noise import first_tiles
 from fastdp.ops import checks
 from fastdp.ops.library import launch_in_place, operator
@@ -31,6 +33,22 @@ def check_seed(seed: int | None) -> int | None:
     if not -(2**63) <= seed < 2**63:
         raise ValueError(f"seed must fit a signed 64-bit integer, not {seed}")
     return int(seed)
+
+
+@functools.lru_cache(maxsize=16)
+def check_scale(
+    std: float, divisor: float, dtype: torch.dtype, std_name: str = "std", name: str = "divisor"
+) -> None:
+    """Refuses noise that tensors of `dtype` cannot hold, or that would be rounded to nothing."""
+    computed, stored = torch.finfo(wide(dtype)), torch.finfo(dtype)
+    if not computed.tiny <= divisor <= 1 / computed.tiny:
+        raise ValueError(f"{name} is {divisor:g}, which is out of range for {dtype}")
+    # No value exceeds 7.5σ.
+    if std and not (computed.tiny <= std <= computed.max / 8 and std / divisor <= stored.max / 8):
+        raise ValueError(
+            f"{std_name} is {std:g}, which with {name}={divisor:g} gives noise that is out of "
+            f"range for {dtype}"
+        )
 
 
 def _in_memory_order(tensor: Tensor) -> Tensor:
@@ -95,6 +113,8 @@ def add_noise_(
         if checks.has_data(tensor):
             alike.setdefault((tensor.device, tensor.dtype), []).append(_in_memory_order(tensor))
     checks.apart("tensors", tensors)
+    for _, dtype in alike:
+        check_scale(std, divisor, dtype)
     key, tile = _key(seed), 0
     for group in alike.values():
         # A view where the elements have no gaps between them, and otherwise a copy.

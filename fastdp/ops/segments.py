@@ -25,7 +25,7 @@ def _check(a: Tensor, g: Tensor, order: Tensor, bounds: Tensor) -> tuple[int, in
 
 
 def segment_norms(a: Tensor, g: Tensor, order: Tensor, bounds: Tensor, ghost_rows: int) -> Tensor:
-    """Computes ‖gₛ‖² `[S]` with its margin.
+    """Computes ‖gₛ‖² `[S]`, as `numerics.marked` returns it.
 
     A segment of up to `ghost_rows` rows takes the ghost norm, and a longer one streams gₛ.
     """

@@ -11,7 +11,6 @@ from torch import Tensor
 from fastdp.kernels import numerics, tensor_cores
 from fastdp.kernels.geometry import ConvGeometry
 from fastdp.ops import backends, conv
-from fastdp.ops.checks import zeros
 from fastdp.ops.library import launch
 from fastdp.ops.linear import check_rows
 
@@ -44,17 +43,10 @@ def conv_kept_grads(activations: Tensor, output_grads: Tensor, geometry: ConvGeo
     return _kept("conv_kept_grads", (activations, output_grads, geometry), shape)
 
 
-def tied_kept_terms(ids: Tensor, output_grads: Tensor, grads: Tensor) -> tuple[Tensor, Tensor]:
-    """Computes the parts of a tied weight's cross term when the linear layer's `grads` are kept.
-
-    For each token s of the embedding, returns ⟨grads[i, idₛ], Gₛ⟩ and ‖Gₛ‖, each `[B,T]`.
-    """
+def tied_add_lookups_(grads: Tensor, ids: Tensor, output_grads: Tensor) -> None:
+    """Adds an embedding's gᵢ to the kept `grads [B,vocabulary,d]` of its tied layer."""
     data = (ids, output_grads, grads)
-
-    def blank() -> tuple[Tensor, Tensor]:
-        return zeros(output_grads, *ids.shape), zeros(output_grads, *ids.shape)
-
-    return launch("tied_kept_terms", data, data, blank)
+    launch("tied_add_lookups", data, data, lambda: grads)
 
 
 def conv_rows(

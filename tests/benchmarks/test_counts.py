@@ -1,5 +1,6 @@
 import importlib
 import json
+import re
 from pathlib import Path
 from unittest import mock
 
@@ -38,7 +39,7 @@ def test_a_model_over_the_target_fails(counts, monkeypatch, capsys):
     tiny = counts.Shaped(lambda: nn.Linear(8, 8), (4, 20, 8))
     monkeypatch.setitem(counts.MODELS, "narrow", tiny)
     assert counts.main(["--models", "narrow"]) == 1
-    assert "narrow takes 2.000 times the launches, over 1.3" in capsys.readouterr().out
+    assert re.search(r"narrow takes 1\.9\d+ times the launches, over 1\.3", capsys.readouterr().out)
 
 
 @pytest.mark.parametrize(
@@ -69,7 +70,8 @@ def test_a_ghost_norm_counts_a_triangle_of_whole_tiles(counts, precision, produc
         rows = torch.empty(5, 2 * tile + 1, 256, dtype=dtype, device="meta")
         ops.linear_ghost_norms(rows, rows)
     assert tally.flops == 2 * 5 * 6 * tile**2 * 512 * products
-    assert len(tally.launched) == 2 and tally.bytes >= 2 * rows.nbytes
+    # The third would form the gradients of samples whose rows cancel.
+    assert len(tally.launched) == 3 and tally.bytes >= 2 * rows.nbytes
 
 
 @pytest.mark.parametrize(("T", "products"), [(256, 1), (1, 2)])

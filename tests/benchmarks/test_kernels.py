@@ -62,7 +62,8 @@ def test_the_plain_compositions_do_the_same_job(kernels):
 
 
 def test_the_floor_of_a_small_layer(kernels):
-    ghost, *_, total = calls.linear(torch.bfloat16, 2, 3, 5, 7)
+    made = {call.kernel: call for call in calls.linear(torch.bfloat16, 2, 3, 5, 7)}
+    ghost, total = made["linear_ghost_norms"], made["linear_clipped_sum"]
     operands = 2 * 3 * (5 + 7) * 2
     found = kernels.least_work(ghost.kernel, ghost.args, torch.empty(2))
     assert found == (2 * 2 * 6 * (5 + 7), operands + 8)
@@ -71,7 +72,7 @@ def test_the_floor_of_a_small_layer(kernels):
 
 
 def test_the_floor_of_several_layers_is_the_sum_of_theirs(kernels):
-    ghost, total = calls.grouped(torch.bfloat16, 2, [(3, 5, 7), (1, 4, 2)])
+    ghost, total, *_ = calls.grouped(torch.bfloat16, 2, [(3, 5, 7), (1, 4, 2)])
     assert kernels.least_work(ghost.kernel, ghost.args, [])[0] == 2 * 2 * (6 * 12 + 6)
     assert kernels.least_work(total.kernel, total.args, [])[0] == 2 * 2 * (3 * 5 * 7 + 8)
 

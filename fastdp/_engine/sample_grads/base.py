@@ -63,13 +63,17 @@ class SampleGrad(ABC):
         """Returns every gᵢ times `mask`, element by element."""
         return KeptGrad(self.kept().tensors[0] * mask)
 
+    def cancelled(self) -> Tensor | None:
+        """Once measured: Σₜ‖Aₜ‖²‖Gₜ‖² `[B]` where rows cancel, and else zero. None if none do."""
+        return None
+
     @abstractmethod
     def kept(self) -> "KeptGrad":
         """The same gradients, in full."""
 
     @abstractmethod
-    def squared_norms(self) -> Tensor:
-        """‖gᵢ‖² `[B]`, with a margin on routes whose rounding could make it too small."""
+    def measured(self) -> tuple[Tensor, "SampleGrad"]:
+        """Returns ‖gᵢ‖² `[B]`, and the same gradients in the form whose sums those norms bound."""
 
     @abstractmethod
     def clipped_sum(self, factors: Tensor) -> Tensor:
@@ -96,8 +100,9 @@ class KeptGrad(SampleGrad):
     def kept(self) -> "KeptGrad":
         return self
 
-    def squared_norms(self) -> Tensor:
-        return self.tensors[1] if len(self.tensors) > 1 else ops.kept_norms(self.tensors)[0]
+    def measured(self) -> tuple[Tensor, SampleGrad]:
+        squares = self.tensors[1] if len(self.tensors) > 1 else ops.kept_norms(self.tensors)[0]
+        return squares, self
 
     def clipped_sum(self, factors: Tensor) -> Tensor:
         return ops.kept_clipped_sums(self.tensors[:1], factors)[0]

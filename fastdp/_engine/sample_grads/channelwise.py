@@ -9,9 +9,10 @@ from a ghost norm and the two inner products Qᵀg, and the clipped sum is pulle
 sum both use the fitted s and M, so the bound does not depend on how well they fit.
 """
 
+import copy
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -27,6 +28,8 @@ from fastdp.kernels.reference.precision import in_full_precision
 # A chain may be this far from the fitted form, plus √K, in units of its dtype's epsilon. Rounding
 # alone was measured at 11 for K = 2,304.
 _TOLERANCE = 16
+# The projection's terms are short sums, which bear this much more cancellation than Grams do.
+_SLACK = 16
 # Not one that users choose, or the test gradient would be a row of their weight.
 _SEED = 0x5EED0F17
 
@@ -141,8 +144,8 @@ def _conv_terms(conv: ConvGrad, vectors: Tensor) -> tuple[Tensor, Tensor, Tensor
 
 
 @in_full_precision
-def _measure(scale: Tensor, projection: Projection, inner: SampleGrad) -> tuple[Tensor, Tensor]:
-    """Qᵀgᵢ `[C,B,2]`, and the squared norms `[B]` of what gᵢ is pulled back to."""
+def _measure(scale: Tensor, projection: Projection, inner: Any) -> tuple[Tensor, Tensor]:
+    """Qᵀgᵢ `[C,B,2]`, and the marked squared norms `[B]` of what gᵢ is pulled back to."""
     # Scaled in 16 bits, G would be rounded.
     x, g = (tensor.to(scale.dtype) for tensor in inner.tensors)
     (basis, _, mixing, _), inner = projection, inner.with_tensors(x, g)
@@ -152,15 +155,17 @@ def _measure(scale: Tensor, projection: Projection, inner: SampleGrad) -> tuple[
     else:
         with_ones, with_own, a_squares = _linear_terms(x, g, basis[:, 1])
         scaled, by_channel = g * scale.T, g.mT
-    (channels, _, width), (_, groups, rows) = basis.shape, a_squares.shape
+    (channels, _, width), groups = basis.shape, a_squares.shape[1]
     found = torch.stack([with_ones.T * width**-0.5, with_own.T], 2)
     inside = (found @ mixing.mT).square() - (found * scale[..., None]).square()
-    squares = inner.with_tensors(x, scaled).squared_norms() + inside.sum((0, 2))
-    # What the projection removes cancels, so the margin follows the gradient before it.
+    before = inner.with_tensors(x, scaled).marked_norms()
+    # What the projection removes cancels too, so the result is held against the gradient before it.
     largest = torch.maximum(scale[:, 0].square(), mixing.square().sum((1, 2)))
     g_squares = largest.view(groups, 1, -1) @ by_channel.square().unflatten(1, (groups, -1))
-    s = numerics.magnitude(a_squares, g_squares[:, :, 0], width, channels).sum(1)
-    return found, numerics.with_ghost_margin(squares, s, rows * groups, width, channels)
+    diagonal = numerics.diagonal(a_squares, g_squares[:, :, 0], width, channels).sum(1)
+    squares = before.clamp(min=0) + inside.sum((0, 2))
+    marked = numerics.marked(squares, torch.maximum(before, diagonal) / _SLACK)
+    return found, torch.where(before < 0, before, marked)
 
 
 class ProjectedGrad(SampleGrad):
@@ -172,7 +177,8 @@ class ProjectedGrad(SampleGrad):
 
     def __init__(self, inner: LinearGrad | ConvGrad, projection: Projection) -> None:
         super().__init__(*inner.tensors)
-        self._inner, self._projection, self.route = inner, projection, inner.route
+        self._inner: SampleGrad = inner
+        self._projection, self.route = projection, inner.route
         self.coordinates, self._squares = _measure(projection.scale, projection, inner)
 
     def routed(self, wanted: str | None) -> SampleGrad:
@@ -184,8 +190,20 @@ class ProjectedGrad(SampleGrad):
     def kept(self) -> KeptGrad:
         return _pulled_in_full(self._inner.kept().tensors[0], self._projection)[0]
 
-    def squared_norms(self) -> Tensor:
-        return self._squares
+    def measured(self) -> tuple[Tensor, SampleGrad]:
+        # The fit has waited for the device already.
+        is_marked = self._squares < 0
+        if not is_marked.any():
+            return self._squares, self
+        marked, others = is_marked.nonzero()[:, 0], (~is_marked).nonzero()[:, 0]
+        kept, rest = copy.copy(self).keep_only(marked).kept(), copy.copy(self).keep_only(others)
+        squares = self._squares.index_copy(0, marked, kept.measured()[0])
+        return squares, BucketedGrad([(marked, kept), (others, rest)], len(squares))
+
+    def keep_only(self, samples: Tensor) -> "ProjectedGrad":
+        """Leaves all other samples out of its sums and kept gradients, and returns itself."""
+        self._inner = self._inner.with_tensors(*(x[samples] for x in self._inner.tensors))
+        return self
 
     def clipped_sum(self, factors: Tensor) -> Tensor:
         total = self._inner.clipped_sum(factors)

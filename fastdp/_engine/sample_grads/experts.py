@@ -8,7 +8,9 @@ from torch import Tensor
 from fastdp._engine.rows.layouts import Segments
 from fastdp._engine.rows.ownership import NOBODY
 from fastdp._engine.sample_grads.base import KeptGrad, SampleGrad, SlowGrad
+from fastdp._engine.sample_grads.cancelling import FactoredGrad
 from fastdp._engine.sample_grads.routes import most_ghost_rows
+from fastdp.ops.formed import segment_formed
 from fastdp.ops.segments import segment_norms, segment_products
 
 
@@ -20,7 +22,7 @@ class ExpertRows(NamedTuple):
     ends: Tensor
 
 
-class ExpertsGrad(SampleGrad):
+class ExpertsGrad(FactoredGrad):
     """gᵢ[e] = GᵀA over sample i's rows at expert e. They are few, which suits the ghost norm."""
 
     def __init__(self, by_row: ExpertRows, rows: Segments) -> None:
@@ -47,11 +49,17 @@ class ExpertsGrad(SampleGrad):
         grads = segment_products(a, g, self._order, self._bounds)
         return SlowGrad(grads.unflatten(0, (-1, self._samples)).transpose(0, 1).contiguous())
 
-    def squared_norms(self) -> Tensor:
+    def marked_norms(self) -> Tensor:
         a, g = self.tensors
         longest = most_ghost_rows(a.shape[2], g.shape[2])
-        squares = segment_norms(a, g, self._order, self._bounds, longest)
-        return squares.view(-1, self._samples).sum(0)
+        marked = segment_norms(a, g, self._order, self._bounds, longest).view(-1, self._samples)
+        total = marked.abs().sum(0)
+        return torch.where((marked < 0).any(0), -total, total)
+
+    def formed(self, factors: Tensor, out: Tensor | None = None) -> Tensor:
+        (a, g), by_row = self.tensors, self._rows.of_each_row(factors)
+        result = segment_formed(a, g, self._order, self._bounds, by_row, out)
+        return result.view(-1, self._samples).sum(0) if out is None else out
 
     def clipped_sum(self, factors: Tensor) -> Tensor:
         a, g = self.tensors

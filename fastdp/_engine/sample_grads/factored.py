@@ -10,6 +10,7 @@ from torch import Tensor
 from fastdp import ops
 from fastdp._engine.rows.layouts import Regular
 from fastdp._engine.sample_grads.base import KeptGrad, SampleGrad, SlowGrad
+from fastdp._engine.sample_grads.cancelling import FactoredGrad
 from fastdp._engine.sample_grads.routes import (
     GHOST,
     KEEP,
@@ -18,10 +19,10 @@ from fastdp._engine.sample_grads.routes import (
     choose_on_tensor_cores,
     choose_route,
 )
-from fastdp.kernels import alignment, numerics
+from fastdp.kernels import alignment
 from fastdp.kernels.geometry import ConvGeometry
 from fastdp.kernels.numerics import wide
-from fastdp.ops import tensor_cores
+from fastdp.ops import conv, embedding, formed, linear, tensor_cores
 
 
 class BiasGrad(SampleGrad):
@@ -59,8 +60,8 @@ class BiasGrad(SampleGrad):
             self._kept = KeptGrad(g.sum(1, dtype=wide(g.dtype)))
         return self._kept
 
-    def squared_norms(self) -> Tensor:
-        return self.kept().squared_norms()
+    def measured(self) -> tuple[Tensor, SampleGrad]:
+        return self.kept().measured()
 
     def clipped_sum(self, factors: Tensor) -> Tensor:
         return self.kept().clipped_sum(factors)
@@ -82,10 +83,6 @@ class OutputLayerGrad(SampleGrad):
         """The same, with activations and output gradients held as tensors."""
 
     @abstractmethod
-    def magnitudes(self) -> Tensor:
-        """Σₜ‖Aₜ‖‖Gₜ‖ `[B]`, which rounding errors scale with."""
-
-    @abstractmethod
     def cross_terms(self, ids: Tensor, grads: Tensor) -> Tensor:
         """Twice the inner product `[B]` with the gradients of an embedding."""
 
@@ -95,7 +92,16 @@ def row_squares(rows: Tensor) -> Tensor:
     return ops.kept_norms([rows.flatten(0, 1)]).view(rows.shape[:2])
 
 
-class LinearGrad(OutputLayerGrad):
+def _formed_rows(layer: SampleGrad, factors: Tensor, out: Tensor | None) -> Tensor:
+    """A layer whose sum may go with others' must be formed by their kernel for its norm too."""
+    a, g = layer.tensors
+    if not layer.shares_launches:
+        return formed.linear_formed(a, g, None, factors, out)
+    squares = formed.grouped_formed([a], [g], factors, None if out is None else [out])
+    return squares[0] if out is None else out
+
+
+class LinearGrad(OutputLayerGrad, FactoredGrad):
     """gᵢ = GᵢᵀAᵢ. Tensors: activations A `[B,T,d]` and output gradients G `[B,T,p]`."""
 
     def routed(self, wanted: str | None, can_keep: bool = True) -> SampleGrad:
@@ -126,10 +132,6 @@ class LinearGrad(OutputLayerGrad):
     def in_memory(self) -> "LinearGrad":
         return self
 
-    def magnitudes(self) -> Tensor:
-        a, g = self.tensors
-        return numerics.magnitude(row_squares(a), row_squares(g), *self.sizes[1:])
-
     def cross_terms(self, ids: Tensor, grads: Tensor) -> Tensor:
         a, g = self.tensors
         return ops.tied_cross_terms(ids, grads, a, g)
@@ -143,11 +145,18 @@ class LinearGrad(OutputLayerGrad):
     def kept(self) -> KeptGrad:
         return KeptGrad(*ops.linear_sample_grads(*self.tensors))
 
-    def squared_norms(self) -> Tensor:
+    @property
+    def can_cancel(self) -> bool:
+        return self.tensors[0].shape[1] > 1
+
+    def marked_norms(self) -> Tensor:
         a, g = self.tensors
-        return (
-            ops.linear_stream_norms(a, g) if self.route == STREAM else ops.linear_ghost_norms(a, g)
-        )
+        if self.route == STREAM:
+            return linear.marked_stream_norms(a, g, None)
+        return linear.marked_ghost_norms(a, g)
+
+    def formed(self, factors: Tensor, out: Tensor | None = None) -> Tensor:
+        return _formed_rows(self, factors, out)
 
     def clipped_sum(self, factors: Tensor) -> Tensor:
         a, g = self.tensors
@@ -158,21 +167,25 @@ class LinearGrad(OutputLayerGrad):
         ops.linear_clip_accumulate_(out, a, g, factors)
 
 
-class MaskedGrad(SampleGrad):
+class MaskedGrad(FactoredGrad):
     """A linear layer's gradients times `mask [p,d]`, which no Gram can express."""
 
     route = STREAM
 
-    def __init__(self, linear: LinearGrad, mask: Tensor) -> None:
-        super().__init__(*linear.tensors)
+    def __init__(self, unmasked: LinearGrad, mask: Tensor) -> None:
+        super().__init__(*unmasked.tensors)
         self._mask = mask
 
     def kept(self) -> KeptGrad:
         return KeptGrad(ops.linear_sample_grads(*self.tensors)[0].mul_(self._mask))
 
-    def squared_norms(self) -> Tensor:
+    def marked_norms(self) -> Tensor:
         a, g = self.tensors
-        return ops.linear_stream_norms(a, g, self._mask)
+        return linear.marked_stream_norms(a, g, self._mask)
+
+    def formed(self, factors: Tensor, out: Tensor | None = None) -> Tensor:
+        a, g = self.tensors
+        return formed.linear_formed(a, g, self._mask, factors, out)
 
     def clipped_sum(self, factors: Tensor) -> Tensor:
         a, g = self.tensors
@@ -183,7 +196,7 @@ class MaskedGrad(SampleGrad):
         out.add_(self.clipped_sum(factors))
 
 
-class PatchGrad(SampleGrad):
+class PatchGrad(FactoredGrad):
     """A convolution as a linear layer on patches.
 
     Tensors: patches `[B,T,d]` and output gradients `[B,T,p]`. Settings: the weight's shape.
@@ -195,8 +208,16 @@ class PatchGrad(SampleGrad):
         grads, squares = ops.linear_sample_grads(*self.tensors)
         return KeptGrad(grads.view(len(grads), *self.settings), squares)
 
-    def squared_norms(self) -> Tensor:
-        return ops.linear_ghost_norms(*self.tensors)
+    def marked_norms(self) -> Tensor:
+        return linear.marked_ghost_norms(*self.tensors)
+
+    def formed(self, factors: Tensor, out: Tensor | None = None) -> Tensor:
+        a, g = self.tensors
+        if out is None:
+            return _formed_rows(self, factors, None)
+        # A channels-last weight's sum cannot be viewed as a matrix.
+        total = _formed_rows(self, factors, out.new_zeros(g.shape[2], a.shape[2]))
+        return out.add_(total.view(self.settings))
 
     def clipped_sum(self, factors: Tensor) -> Tensor:
         a, g = self.tensors
@@ -206,7 +227,7 @@ class PatchGrad(SampleGrad):
         out.add_(self.clipped_sum(factors))
 
 
-class ConvGrad(SampleGrad):
+class ConvGrad(FactoredGrad):
     """A convolution's sample grad.
 
     Tensors: the input and the output gradients. Settings: kernel size, stride, padding and
@@ -260,9 +281,13 @@ class ConvGrad(SampleGrad):
         x, g = self.tensors
         return KeptGrad(*ops.conv_sample_grads(x, g, *self.geometry))
 
-    def squared_norms(self) -> Tensor:
+    def marked_norms(self) -> Tensor:
         x, g = self.tensors
-        return ops.conv_ghost_norms(x, g, *self.geometry)
+        return conv.marked_ghost_norms(x, g, *self.geometry)
+
+    def formed(self, factors: Tensor, out: Tensor | None = None) -> Tensor:
+        x, g = self.tensors
+        return formed.conv_formed(x, g, ConvGeometry(*self.geometry), factors, out)
 
     def clipped_sum(self, factors: Tensor) -> Tensor:
         x, g = self.tensors
@@ -284,6 +309,9 @@ class StackedConvGrad(ConvGrad):
     def kept(self) -> KeptGrad:
         grads, squares = super().kept().tensors
         return KeptGrad(grads.squeeze(3), squares)
+
+    def formed(self, factors: Tensor, out: Tensor | None = None) -> Tensor:
+        return super().formed(factors, None if out is None else out.unsqueeze(2))
 
     def clipped_sum(self, factors: Tensor) -> Tensor:
         return super().clipped_sum(factors).squeeze(2)
@@ -316,9 +344,11 @@ class EmbeddingGrad(SampleGrad):
     def masked(self, mask: Tensor) -> SampleGrad:
         return SlowGrad(self.kept().tensors[0].mul_(mask))
 
-    def squared_norms(self) -> Tensor:
+    def measured(self) -> tuple[Tensor, SampleGrad]:
+        # Once equal tokens' rows are added up, norm and sum are of the same values.
         ids, g = self.tensors
-        return ops.embedding_norms(ids, g, self.settings[1])
+        rows = embedding.embedding_rows(ids, g, self.settings[1])
+        return ops.kept_norms([rows])[0], self.with_tensors(ids, rows)
 
     def clipped_sum(self, factors: Tensor) -> Tensor:
         ids, g = self.tensors

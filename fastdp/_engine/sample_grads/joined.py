@@ -1,6 +1,7 @@
 """Joins batch-first sample grads of one parameter, so that its norm has their cross terms."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,7 +12,6 @@ from fastdp._engine.sample_grads.factored import (
     LinearGrad,
     MaskedGrad,
     OutputLayerGrad,
-    row_squares,
 )
 from fastdp._engine.sample_grads.routes import SLOW
 from fastdp.kernels import numerics
@@ -20,32 +20,22 @@ from fastdp.ops import tensor_cores
 
 
 class TiedGrad(SampleGrad):
-    """Of one weight that serves an embedding without padding and a linear layer."""
+    """Of a weight that serves an embedding without padding and a linear layer that is not kept."""
 
-    def __init__(self, embedding: SampleGrad, linear: SampleGrad) -> None:
+    def __init__(self, embedding: SampleGrad, linear: Any) -> None:
         super().__init__(*embedding.tensors, *linear.tensors)
         self.embedding, self.linear, self.route = embedding, linear, linear.route
 
     def kept(self) -> KeptGrad:
         return KeptGrad(self.embedding.kept().tensors[0] + self.linear.kept().tensors[0])
 
-    def squared_norms(self) -> Tensor:
-        (ids, g), linear = self.embedding.tensors, self.linear
-        lookups, outputs = self.embedding.squared_norms(), linear.squared_norms()
-        # The two layers may cancel each other, which neither one's own margin allows for.
-        if isinstance(linear, OutputLayerGrad):
-            total, (rows, d, p) = lookups + outputs + linear.cross_terms(ids, g), linear.sizes
-            s = row_squares(g).sqrt().sum(1) + linear.magnitudes()
-            truncating = tensor_cores.serve(linear.tensors[0])
-            return numerics.with_ghost_margin(total, s, rows + g.shape[1], d, p, truncating)
-        grads = linear.tensors[0]
-        products, row_norms = tensor_cores.tied_kept_terms(ids, g, grads)
-        total, s = lookups + outputs + 2 * products.sum(1), row_norms.sum(1)
-        # The kept gradient is summed as it is stored, so it counts as one row and the lookups as
-        # another. The lookups' rows may still cancel within the cross term.
-        _, p, d = grads.shape
-        total = numerics.with_ghost_margin(total, lookups.sqrt() + outputs.sqrt(), 2, d, p)
-        return numerics.with_base_margin(total, 2 * s * outputs.sqrt())
+    def measured(self) -> tuple[Tensor, SampleGrad]:
+        (lookups, embedding), (outputs, linear) = self.embedding.measured(), self.linear.measured()
+        ids, rows = embedding.tensors
+        cross = self.linear.cross_terms(ids, rows)
+        widths = rows.shape[2], embedding.settings[0]
+        squares = numerics.of_tied(lookups, outputs, cross, linear.cancelled(), widths)
+        return squares, TiedGrad(embedding, linear)
 
     def clipped_sum(self, factors: Tensor) -> Tensor:
         total = self.linear.clipped_sum(factors)
@@ -102,4 +92,8 @@ def merge(
         return TiedGrad(embedding, linear)
     # In fp32, a batch's gradients of a whole vocabulary would be too much to hold.
     can_keep = may_keep_tied or tensor_cores.serve(linear.tensors[0])
-    return TiedGrad(embedding, linear.routed(wanted, can_keep))
+    routed = linear.routed(wanted, can_keep)
+    if not isinstance(routed, KeptGrad):
+        return TiedGrad(embedding, routed)
+    tensor_cores.tied_add_lookups_(routed.tensors[0], *rows)
+    return KeptGrad(routed.tensors[0])

@@ -1,5 +1,6 @@
 """Takes the norms and the clipped sums of many sample grads in a few calls of the list ops."""
 
+import functools
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -9,8 +10,10 @@ from fastdp import ops
 from fastdp._engine.parameters import Slot
 from fastdp._engine.phases import NORMS, SUMS, Phases
 from fastdp._engine.sample_grads.base import KeptGrad, SampleGrad
+from fastdp._engine.sample_grads.cancelling import SplitGrad
 from fastdp._engine.sample_grads.factored import BiasGrad
 from fastdp.kernels.numerics import wide
+from fastdp.ops import formed, grouped
 
 # Squared norms, `[B]` or `[N,B]`, each with the one or N parameters that it is of.
 Squares = list[tuple[list[Slot], Tensor]]
@@ -22,7 +25,8 @@ def _kind(sample_grad: SampleGrad) -> Hashable:
     """A key that is equal for sample grads that can share a call."""
     first = sample_grad.tensors[0]
     short = sample_grad.shares_launches and first.shape[1] <= _FEW_ROWS
-    return first.device, first.dtype, sample_grad.shares_launches, short
+    marks = id(sample_grad.is_marked) if isinstance(sample_grad, SplitGrad) else None
+    return first.device, first.dtype, sample_grad.shares_launches, short, marks
 
 
 def _view(tensor: Tensor) -> Hashable:
@@ -33,7 +37,7 @@ def _view(tensor: Tensor) -> Hashable:
 def _ghost_norms(
     layers: list[SampleGrad], biases: dict[Hashable, Slot]
 ) -> tuple[Tensor, dict[Slot, Tensor]]:
-    """The norms `[N,B]`, and the gradients of those `biases` whose rows a layer holds too."""
+    """The marked norms `[N,B]`, and the gradients of the `biases` whose rows a layer holds too."""
     pairs, found = [], []
     for a, g in (layer.tensors for layer in layers):
         # A transposed weight holds G first, and its norm does not mind the order.
@@ -41,13 +45,25 @@ def _ghost_norms(
         pairs.append((a, g))
         found.append(biases.pop(_view(g), None))
     activations, output_grads = zip(*pairs, strict=True)
-    squares, sums = ops.grouped_ghost_norms(activations, output_grads, list(map(bool, found)))
+    squares, sums = grouped.marked_ghost_norms(activations, output_grads, list(map(bool, found)))
     widths = {slot: g.shape[2] for slot, g in zip(found, output_grads, strict=True) if slot}
     return squares, dict(zip(widths, sums.split_with_sizes(list(widths.values()), 1), strict=True))
 
 
+def _resolved(layers: list[Any], marked: Tensor) -> tuple[Tensor, list[SampleGrad]]:
+    """`FactoredGrad.measured` for layers that share launches. A sample is formed in all or none."""
+    activations, output_grads = zip(*(layer.tensors for layer in layers), strict=True)
+    if all(a.shape[1] == 1 for a in activations):
+        return marked.abs(), layers
+    form = functools.partial(formed.grouped_formed, activations, output_grads)
+    squares, is_marked = formed.resolved(marked, form)
+    if is_marked is not None:
+        layers = [SplitGrad(layer, is_marked) for layer in layers]
+    return squares, layers
+
+
 def squared_norms(sample_grads: dict[Slot, SampleGrad], phases: Phases) -> Squares:
-    """Returns their squared norms. It replaces each `BiasGrad` by its kept form on the way."""
+    """Returns their squared norms. It replaces each by the form that those norms bound."""
     squares: Squares = []
     layers: dict[Hashable, list[Slot]] = {}
     biases: list[Slot] = []
@@ -59,8 +75,11 @@ def squared_norms(sample_grads: dict[Slot, SampleGrad], phases: Phases) -> Squar
     waiting = {_view(sample_grads[slot].tensors[0]): slot for slot in biases}
     for slots in layers.values():
         with phases.span(NORMS, slots):
-            norms, bias_grads = _ghost_norms([sample_grads[slot] for slot in slots], waiting)
+            held = [sample_grads[slot] for slot in slots]
+            marked, bias_grads = _ghost_norms(held, waiting)
+            norms, held = _resolved(held, marked)
         squares.append((slots, norms))
+        sample_grads.update(zip(slots, held, strict=True))
         sample_grads.update((slot, KeptGrad(grads)) for slot, grads in bias_grads.items())
     for slot in biases:
         with phases.span(NORMS, (slot,)):
@@ -71,7 +90,8 @@ def squared_norms(sample_grads: dict[Slot, SampleGrad], phases: Phases) -> Squar
             kept.setdefault(_kind(sample_grad), []).append(slot)
         elif not sample_grad.shares_launches:
             with phases.span(NORMS, (slot,)):
-                squares.append(([slot], sample_grad.squared_norms()))
+                norms, sample_grads[slot] = sample_grad.measured()
+            squares.append(([slot], norms))
     for slots in kept.values():
         with phases.span(NORMS, slots):
             squares.append(
@@ -100,12 +120,22 @@ def _add_layers(sample_grads: list[SampleGrad], totals: list[Any], factors: Tens
     activations, output_grads = zip(
         *(sample_grad.tensors for sample_grad in sample_grads), strict=True
     )
+    first, marked = sample_grads[0], None
+    if isinstance(first, SplitGrad):
+        factors, marked = first.split(factors)
     # A channels-last weight's sum cannot be viewed as a matrix.
-    if all(total is not None and (total.dim() == 2 or total.is_contiguous()) for total in totals):
-        outs = [total.flatten(1) for total in totals]
-        ops.grouped_clip_accumulate_(outs, activations, output_grads, factors)
+    in_place = all(
+        total is not None and (total.dim() == 2 or total.is_contiguous()) for total in totals
+    )
+    if in_place:
+        sums = [total.flatten(1) for total in totals]
+        ops.grouped_clip_accumulate_(sums, activations, output_grads, factors)
+    else:
+        sums = ops.grouped_clipped_sums(activations, output_grads, factors)
+    if marked is not None:
+        formed.grouped_formed(activations, output_grads, marked, sums)
+    if in_place:
         return totals
-    sums = ops.grouped_clipped_sums(activations, output_grads, factors)
     # Only a convolution's sample grad has settings, which are its weight's shape.
     shaped = (
         new.view(one.settings or new.shape) for new, one in zip(sums, sample_grads, strict=True)
@@ -139,9 +169,13 @@ def add_clipped(
             else:
                 sample_grad.accumulate(total, _suited(factors, sample_grad.tensors[-1]))
             finish({slot: total})
+    # These are handed over together, since the copies into 16-bit gradients share launches too.
+    done: dict[Slot, Tensor] = {}
     while batches:
         slots, held, totals = map(list, zip(*batches.popitem()[1], strict=True))
         add = _add_layers if held[0].shares_launches else _add_kept
         with phases.span(SUMS, slots):
             sums = add(held, totals, _suited(factors, held[0].tensors[0]))
-            finish(dict(zip(slots, sums, strict=True)))
+            done.update(zip(slots, sums, strict=True))
+            if not batches:
+                finish(done)

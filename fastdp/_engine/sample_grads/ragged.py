@@ -1,6 +1,6 @@
 """Sample grads of rows that are listed with their owners. Time and memory follow the rows."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -9,6 +9,7 @@ from fastdp import ops
 from fastdp._engine.rows.layouts import Layout, Regular, Segments
 from fastdp._engine.sample_grads import joined
 from fastdp._engine.sample_grads.base import KeptGrad, SampleGrad, SlowGrad
+from fastdp._engine.sample_grads.cancelling import FactoredGrad
 from fastdp._engine.sample_grads.experts import ExpertRows, ExpertsGrad
 from fastdp._engine.sample_grads.factored import (
     BiasGrad,
@@ -27,6 +28,7 @@ from fastdp._engine.sample_grads.routes import (
 from fastdp._engine.transfers import queued_to
 from fastdp.kernels.buckets import buckets, padded
 from fastdp.kernels.numerics import wide
+from fastdp.ops.formed import segment_formed
 from fastdp.ops.segments import segment_norms, segment_products
 
 
@@ -68,10 +70,10 @@ class BucketedGrad(SampleGrad):
     def masked(self, mask: Tensor) -> SampleGrad:
         return self.map(lambda part: part.masked(mask))
 
-    def _together(self, result: Callable[[SampleGrad], Tensor]) -> Tensor:
+    def _together(self, results: Iterable[Tensor]) -> Tensor:
+        """Puts the parts' results in the order of the samples."""
         total = None
-        for numbers, part in self.parts:
-            own = result(part)
+        for (numbers, _), own in zip(self.parts, results, strict=True):
             if total is None:
                 total = own.new_zeros(self.samples, *own.shape[1:], dtype=wide(own.dtype))
             total.index_copy_(0, numbers, own.to(total.dtype))
@@ -80,11 +82,13 @@ class BucketedGrad(SampleGrad):
 
     def kept(self) -> KeptGrad:
         is_slow = self.route == SLOW or isinstance(self.parts[0][1], EmbeddingGrad)
-        grads = self._together(lambda part: part.kept().tensors[0])
+        grads = self._together(part.kept().tensors[0] for _, part in self.parts)
         return (SlowGrad if is_slow else KeptGrad)(grads)
 
-    def squared_norms(self) -> Tensor:
-        return self._together(lambda part: part.squared_norms())
+    def measured(self) -> tuple[Tensor, SampleGrad]:
+        found = [(numbers, *part.measured()) for numbers, part in self.parts]
+        parts = [(numbers, part) for numbers, _, part in found]
+        return self._together(squares for _, squares, _ in found), BucketedGrad(parts, self.samples)
 
     def clipped_sum(self, factors: Tensor) -> Tensor:
         (numbers, first), *others = self.parts
@@ -134,8 +138,8 @@ class RaggedGrad(SampleGrad):
     def kept(self) -> KeptGrad:
         return self.bucketed(GHOST).kept()
 
-    def squared_norms(self) -> Tensor:
-        return self.bucketed(None).squared_norms()
+    def measured(self) -> tuple[Tensor, SampleGrad]:
+        return self.bucketed(None).measured()
 
     def clipped_sum(self, factors: Tensor) -> Tensor:
         return self.bucketed(None).clipped_sum(factors)
@@ -144,7 +148,7 @@ class RaggedGrad(SampleGrad):
         self.bucketed(None).accumulate(out, factors)
 
 
-class RaggedLinearGrad(RaggedGrad):
+class RaggedLinearGrad(FactoredGrad, RaggedGrad):
     """A linear layer's, which the segment ops take as it is. Tensors: A `[n,T,d]`, G `[n,T,p]`."""
 
     def __init__(self, by_row: SampleGrad, rows: Segments) -> None:
@@ -175,9 +179,14 @@ class RaggedLinearGrad(RaggedGrad):
         a, g = self.tensors
         return KeptGrad(segment_products(a, g, *self._rows.sorted(a.device)))
 
-    def squared_norms(self) -> Tensor:
+    def marked_norms(self) -> Tensor:
         a, g = self.tensors
         return segment_norms(a, g, *self._rows.sorted(a.device), self._ghost_rows)
+
+    def formed(self, factors: Tensor, out: Tensor | None = None) -> Tensor:
+        (a, g), outs = self.tensors, None if out is None else out[None]
+        order, bounds = self._rows.sorted(a.device)
+        return segment_formed(a, g, order, bounds, self._rows.of_each_row(factors), outs)
 
     def clipped_sum(self, factors: Tensor) -> Tensor:
         a, g = self.tensors

@@ -53,10 +53,10 @@ class PartsGrad(SampleGrad):
         assert grads is not None
         return KeptGrad(grads.view(len(grads), *self.shape))
 
-    def squared_norms(self) -> Tensor:
-        return torch.stack(
-            [sample_grad.squared_norms() for sample_grad in self.parts.values()]
-        ).sum(0)
+    def measured(self) -> tuple[Tensor, SampleGrad]:
+        squares, parts = zip(*(one.measured() for one in self.parts.values()), strict=True)
+        by_part = dict(zip(self.parts, parts, strict=True))
+        return torch.stack(squares).sum(0), PartsGrad(by_part, self.shape)
 
     def clipped_sum(self, factors: Tensor) -> Tensor:
         total = factors.new_zeros(self.shape)

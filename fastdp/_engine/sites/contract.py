@@ -13,8 +13,9 @@ which pass that will be, so one graph, compiled or checkpointed, serves all of t
 The sites are in `layer`, `broadcast`, `cross_entropy`, `fallback` and `compile.site`.
 """
 
+import contextlib
 import itertools
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
@@ -80,6 +81,19 @@ class Receiver(Protocol):
 new_channel = itertools.count().__next__
 # The running pass of each clipper, by its channel.
 receivers: dict[int, Receiver] = {}
+# True within `suspended`.
+is_suspended = False
+
+
+@contextlib.contextmanager
+def suspended() -> Iterator[None]:
+    """Makes no sites. The guards still refuse any ordinary gradient that reaches a parameter."""
+    global is_suspended
+    try:
+        is_suspended = True
+        yield
+    finally:
+        is_suspended = False
 
 
 def is_guarded(tensor: Tensor | None, channel: int | None) -> bool:
@@ -169,7 +183,9 @@ def sites_are_made() -> bool:
 
     An ordinary gradient that then reaches a parameter is refused by its guard.
     """
-    return torch.is_grad_enabled() and not (is_under_torch_func() or torch.jit.is_tracing())
+    return torch.is_grad_enabled() and not (
+        is_suspended or is_under_torch_func() or torch.jit.is_tracing()
+    )
 
 
 def lowered_dtype(x: Tensor, weight: Tensor) -> torch.dtype | None:

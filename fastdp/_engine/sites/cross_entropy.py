@@ -13,6 +13,7 @@ from torch import Tensor
 from fastdp._engine.graph import behind, is_site_node
 from fastdp._engine.rows.layouts import Regular
 from fastdp._engine.sample_grads.base import KeptGrad, SampleGrad
+from fastdp._engine.sample_grads.cancelling import SplitGrad
 from fastdp._engine.sample_grads.factored import LinearGrad, OutputLayerGrad
 from fastdp._engine.sample_grads.ragged import by_sample
 from fastdp._engine.sites import contract
@@ -84,11 +85,13 @@ class Head(NamedTuple):
             yield Piece(chunk, losses, grads, product @ weight if for_input else None)
             del product, grads
 
-    def accumulate(self, out: Tensor, factors: Tensor) -> Tensor:
-        """Adds Σ cᵢgᵢ of the weight to `out`."""
+    def accumulate(self, out: Tensor, factors: Tensor, cancelled: Tensor | None = None) -> Tensor:
+        """Adds Σ cᵢgᵢ of the weight to `out`. It forms gᵢ where `cancelled` is not zero."""
         for chunk, _, grads, _ in self.pieces():
-            LinearGrad(self.hidden[chunk], grads).accumulate(out, factors[chunk])
-            del grads
+            linear = LinearGrad(self.hidden[chunk], grads)
+            whole = linear if cancelled is None else SplitGrad(linear, cancelled[chunk] > 0)
+            whole.accumulate(out, factors[chunk])
+            del grads, linear, whole
         return out
 
 
@@ -96,7 +99,7 @@ class _Summary(NamedTuple):
     """What the norms need of gradients that are not held, with the samples first."""
 
     squares: Tensor
-    magnitudes: Tensor
+    cancelled: Tensor
     columns: Tensor | None  # [B,T,T']: those of the tokens that a tied embedding looked up.
 
 
@@ -125,11 +128,11 @@ class LogitsGrad(OutputLayerGrad):
     def kept(self) -> KeptGrad:
         return self.in_memory().kept()
 
-    def squared_norms(self) -> Tensor:
-        return (self._summary.squares.sqrt() * self.tensors[1]).square()
+    def measured(self) -> tuple[Tensor, SampleGrad]:
+        return (self._summary.squares.sqrt() * self.tensors[1]).square(), self
 
-    def magnitudes(self) -> Tensor:
-        return self._summary.magnitudes * self.tensors[1].abs()
+    def cancelled(self) -> Tensor:
+        return self._summary.cancelled * self.tensors[1].square()
 
     def cross_terms(self, ids: Tensor, grads: Tensor) -> Tensor:
         (hidden, scales), columns = self.tensors, self._summary.columns
@@ -148,7 +151,8 @@ class LogitsGrad(OutputLayerGrad):
         return total
 
     def accumulate(self, out: Tensor, factors: Tensor) -> None:
-        self._head.accumulate(out, torch.where(factors != 0, factors * self.tensors[1], 0))
+        factors = torch.where(factors != 0, factors * self.tensors[1], 0)
+        self._head.accumulate(out, factors, self._summary.cancelled)
 
 
 def _tied_ids(hidden: Tensor, weight: Tensor) -> Tensor | None:
@@ -185,8 +189,11 @@ class _Loss(torch.autograd.Function):
                 ctx.route = linear.routed(None, can_keep=False).route
                 wanted = None if ids is None else ids[chunk, None].expand(-1, grads.shape[1], -1)
                 columns = None if wanted is None else grads.gather(2, wanted)
-                summaries.append((linear.squared_norms(), linear.magnitudes(), columns))
-                del linear
+                squares, measured = linear.measured()
+                cancelled = measured.cancelled()
+                cancelled = torch.zeros_like(squares) if cancelled is None else cancelled
+                summaries.append((squares, cancelled, columns))
+                del linear, measured
             del grads
         by_field: tuple[Sequence[Any], ...] = (
             input_grads,
@@ -252,7 +259,7 @@ def summed_losses(
     smoothing: float,
 ) -> Tensor:
     """Each sample's summed loss `[B]`, for B > 0. It is a site if the weights have a clipper."""
-    dtype = contract.lowered_dtype(hidden, weight)
+    dtype = wide(hidden.dtype) if contract.is_suspended else contract.lowered_dtype(hidden, weight)
     operands = [
         None if t is None else t.detach().to(dtype or t.dtype) for t in (hidden, weight, bias)
     ]
@@ -260,7 +267,8 @@ def summed_losses(
     if not torch.is_grad_enabled():
         return torch.cat([piece.losses.sum(1) for piece in head.pieces()])
     weights = [weight] if bias is None else [weight, bias]
-    channel = contract.channel_of([one for one in weights if one.requires_grad])
+    trainable = [one for one in weights if one.requires_grad and not contract.is_suspended]
+    channel = contract.channel_of(trainable)
     if channel is None:
         return _Loss.apply(head, False, [None], hidden, *weights)
     output = LossSite.apply(head, True, [_tied_ids(hidden, weight)], hidden, *weights)

@@ -15,6 +15,7 @@ from fastdp._engine.sites.autocast import cast
 from fastdp._engine.sites.contract import Receiver, describe, enter, lowered_dtype, site_function
 from fastdp._engine.sites.rules import Rule
 from fastdp._torch_compat.tensors import is_view
+from fastdp.errors import FastDPError
 
 
 def _deliver(ctx: Any, receiver: Receiver, by_row: Sequence[Any], layout: Layout) -> None:
@@ -106,6 +107,12 @@ def run_site(
     parts: Parts = (None, None),
 ) -> Tensor:
     """Returns `rule.forward(x, weight, bias)`, with a site as its autograd node."""
+    if x.layout is not torch.strided:
+        raise FastDPError(
+            f"A layer with a trainable weight of shape {list(weight.shape)} was given a sparse "
+            "input, whose samples cannot be clipped. Call .to_dense() on the batch, or look its "
+            "indices up in an nn.EmbeddingBag."
+        )
     lowered = lowered_dtype(x, weight) if rule.follows_autocast else None
     output = Site.apply(rule, lowered, parts, x if lowered is None else x.to(lowered), weight, bias)
     row_axes = rule.row_axes(output.dim())

@@ -10,7 +10,7 @@ from fastdp.kernels.pages import with_huge_pages
 
 # The largest T for any dtype and strides. On a GPU the whole Gram must fit a thread's registers.
 MAX_CPU_ROWS, MAX_CUDA_ROWS = 16, 8
-# Beyond this, the tiled kernel would add more terms in sequence than the margin allows for.
+# Beyond this, the tiled kernel would add more terms in sequence than the other kernels do.
 MAX_TILED_WIDTH = 180_000
 
 

@@ -2,7 +2,16 @@
 
 from fastdp.kernels import layer_by_layer
 from fastdp.kernels.kernel import Kernel
-from fastdp.kernels.reference import conv, embedding, kept, linear, noise, normalization, segments
+from fastdp.kernels.reference import (
+    conv,
+    embedding,
+    formed,
+    kept,
+    linear,
+    noise,
+    normalization,
+    segments,
+)
 from fastdp.kernels.reference.precision import in_full_precision
 
 _WITH_MATRIX_PRODUCTS = (
@@ -17,14 +26,18 @@ _WITH_MATRIX_PRODUCTS = (
     conv.conv_sample_grads,
     conv.conv_kept_grads,
     conv.conv_clipped_sum,
+    formed.linear_formed,
+    formed.conv_formed,
+    formed.segment_formed,
     embedding.tied_cross_terms,
     kept.kept_clipped_sums,
 )
 _OTHERS = (
     conv.conv_rows,
+    embedding.embedding_rows,
     embedding.embedding_norms,
     embedding.embedding_clipped_sum,
-    embedding.tied_kept_terms,
+    embedding.tied_add_lookups,
     normalization.row_norm_backward,
     normalization.group_norm_backward,
     kept.kept_norms,
@@ -38,6 +51,7 @@ KERNELS: dict[str, Kernel] = {
 }
 KERNELS["grouped_ghost_norms"] = layer_by_layer.ghost_norms(KERNELS["linear_ghost_norms"])
 KERNELS["grouped_clipped_sums"] = layer_by_layer.clipped_sums(KERNELS["linear_clipped_sum"])
+KERNELS["grouped_formed"] = layer_by_layer.formed(KERNELS["linear_formed"])
 
 
 def why_missing(device_type: str) -> str | None:

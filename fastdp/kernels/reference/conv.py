@@ -75,21 +75,21 @@ def _patch_gram_from_pixels(x: Tensor, geometry: ConvGeometry) -> Tensor:
 
 
 def conv_ghost_norms(x: Tensor, g: Tensor, geometry: ConvGeometry) -> Tensor:
-    """Σ over groups of ⟨AAᵀ, GGᵀ⟩, each with its ghost margin: `[B]`."""
+    """Σ over groups of ⟨AAᵀ, GGᵀ⟩, as `numerics.marked` returns it: `[B]`."""
     groups = geometry.groups
     d, p = x.shape[1] // groups * geometry.taps, g.shape[1] // groups
     rows = math.prod(g.shape[2:])
     by_unfolding, by_pixels = geometry.patch_gram_costs(x.shape)
     from_pixels = by_pixels < by_unfolding
     largest = math.prod(x.shape[2:]) ** 2 if from_pixels else rows * d
-    parts, truncating = [], tensor_cores.takes(x)
+    parts = []
     for i in sample_chunks(x, groups * max(rows * rows, largest)):
         if from_pixels:
             a_gram = _patch_gram_from_pixels(x[i], geometry)
         else:
             a_gram = gram(patches(x[i], geometry))
         g_gram = gram(pixels(g[i], groups))
-        parts.append(norms_from_grams(a_gram, g_gram, d, p, truncating).sum(1))
+        parts.append(norms_from_grams(a_gram, g_gram, d, p))
     return torch.cat(parts)
 
 
@@ -153,7 +153,7 @@ def conv_clipped_sum(
     if x.is_cpu and not tensor_cores.takes(x):
         total = _weight_gradient(*scale_smaller(x, g, factors), geometry)
     else:
-        # Not cuDNN: it may choose an FFT, whose error is not bounded by the margins.
+        # Not cuDNN: it may choose an FFT, whose rounding the bound does not allow for.
         terms = (summed_products(a, rows, factors[i]) for i, a, rows in _unfolded(x, g, geometry))
         total = functools.reduce(Tensor.add_, terms)
         total = total.view(geometry.weight_shape(x.shape[1], g.shape[1]))

@@ -11,7 +11,7 @@ from fastdp.kernels import numerics
 from fastdp.kernels.pages import with_huge_pages
 from fastdp.kernels.reference.factors import scaled
 from fastdp.kernels.reference.kept import row_squares
-from fastdp.kernels.reference.linear import inner_products, sample_chunks
+from fastdp.kernels.reference.linear import product, sample_chunks
 from fastdp.kernels.reference.precision import widen
 
 
@@ -19,17 +19,30 @@ def _without_padding(ids: Tensor, g: Tensor, padding_idx: int) -> Tensor:
     return g if padding_idx < 0 else torch.where((ids != padding_idx)[..., None], g, 0)
 
 
+def _first_places(ids: Tensor) -> Tensor:
+    """Where each token first comes in its sample, `[B,T]`."""
+    tokens, places = ids.contiguous().sort(stable=True)
+    return places.gather(1, torch.searchsorted(tokens, ids.contiguous()))
+
+
+def _merged(ids: Tensor, rows: Tensor) -> Tensor:
+    """Adds up the `rows [B,T,...]` of a sample's equal tokens, at the first of their places."""
+    samples, length = ids.shape
+    firsts = _first_places(ids) + torch.arange(samples, device=ids.device)[:, None] * length
+    flat = rows.flatten(0, 1)
+    return flat.new_zeros(flat.shape).index_add_(0, firsts.flatten(), flat).view(rows.shape)
+
+
+def embedding_rows(ids: Tensor, g: Tensor, padding_idx: int) -> Tensor:
+    """The rows of gᵢ, `[B,T,d]`: each at the first place of its token, and zeros elsewhere."""
+    return _merged(ids, widen(_without_padding(ids, g, padding_idx)))
+
+
 def embedding_norms(ids: Tensor, g: Tensor, padding_idx: int) -> Tensor:
     """‖gᵢ‖², with each token's base margin: `[B]`. The cost follows T, not the vocabulary."""
-    samples, rows, d = g.shape
-    g = widen(_without_padding(ids, g, padding_idx)).reshape(samples * rows, d)
-    # Equal tokens of a sample share a slot: the first place of that token in sorted order.
-    ids = ids.contiguous()
-    slots = torch.searchsorted(ids.sort(1).values, ids)
-    slots = (slots + torch.arange(samples, device=ids.device)[:, None] * rows).flatten()
-    merged = g.new_zeros(g.shape).index_add_(0, slots, g)
-    s = g.new_zeros(len(g)).index_add_(0, slots, row_squares(g).sqrt())
-    return numerics.with_base_margin(row_squares(merged), s * s).view(samples, rows).sum(1)
+    g = widen(_without_padding(ids, g, padding_idx))
+    s = _merged(ids, row_squares(g).sqrt())
+    return numerics.with_base_margin(row_squares(_merged(ids, g)), s * s).sum(1)
 
 
 def embedding_clipped_sum(
@@ -51,13 +64,16 @@ def tied_cross_terms(
     """
     g = _without_padding(ids, g, padding_idx)
     out_rows, parts = out_g.shape[1], []
-    for i in sample_chunks(g, g.shape[1] * out_rows):
+    for i in sample_chunks(g, g.shape[1] * max(out_rows, g.shape[2])):
         picked = out_g[i].gather(2, ids[i, None].expand(-1, out_rows, -1))
-        parts.append(2 * (picked * inner_products(out_a[i], g[i])).sum((1, 2)))
+        # The linear layer's rows are added up first, since they may cancel.
+        parts.append(2 * product(picked.mT, out_a[i]).mul_(g[i]).sum((1, 2)))
     return torch.cat(parts)
 
 
-def tied_kept_terms(ids: Tensor, g: Tensor, grads: Tensor) -> tuple[Tensor, Tensor]:
-    """⟨grads[i, idₛ], Gₛ⟩ and ‖Gₛ‖, each `[B,T]`, for a tied layer's `grads [B,vocabulary,d]`."""
-    looked_up, g = grads.gather(1, ids[..., None].expand_as(g)), widen(g)
-    return (looked_up * g).sum(2), row_squares(g).sqrt()
+def tied_add_lookups(ids: Tensor, g: Tensor, out: Tensor) -> Tensor:
+    """out[i, id] += Σ rows of that token, for `out [B,vocabulary,d]`. Each sum is rounded once."""
+    # Equal tokens write equal values.
+    totals = embedding_rows(ids, g, -1).gather(1, _first_places(ids)[..., None].expand_as(g))
+    index = ids.long()[..., None].expand_as(g)
+    return out.scatter_(1, index, (out.gather(1, index) + totals).to(out.dtype))

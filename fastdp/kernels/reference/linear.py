@@ -38,31 +38,31 @@ def gram(rows: Tensor) -> Tensor:
     return inner_products(rows, rows)
 
 
-def norms_from_grams(a_gram: Tensor, g_gram: Tensor, d: int, p: int, truncating: bool) -> Tensor:
-    """⟨AAᵀ, GGᵀ⟩ with its margin, from Grams `[..., T, T]`."""
-    s = numerics.magnitude(a_gram.diagonal(0, -2, -1), g_gram.diagonal(0, -2, -1), d, p)
-    squares = (a_gram * g_gram).sum((-2, -1))
-    return numerics.with_ghost_margin(squares, s, a_gram.shape[-1], d, p, truncating)
+def norms_from_grams(a_gram: Tensor, g_gram: Tensor, d: int, p: int) -> Tensor:
+    """⟨AAᵀ, GGᵀ⟩ `[B]`, marked, from Grams `[B,T,T]` or `[B,groups,T,T]`."""
+    diagonal = numerics.diagonal(a_gram.diagonal(0, -2, -1), g_gram.diagonal(0, -2, -1), d, p)
+    squares = (a_gram * g_gram).flatten(1).sum(1)
+    return numerics.marked(squares, diagonal.view(len(squares), -1).sum(1))
 
 
 def linear_ghost_norms(a: Tensor, g: Tensor) -> Tensor:
-    """‖gᵢ‖² = ⟨AᵢAᵢᵀ, GᵢGᵢᵀ⟩, with the ghost margin: `[B]`."""
-    (_, rows, d), p, truncating = a.shape, g.shape[2], tensor_cores.takes(a)
+    """‖gᵢ‖² = ⟨AᵢAᵢᵀ, GᵢGᵢᵀ⟩ `[B]`, as `numerics.marked` returns it."""
+    (_, rows, d), p = a.shape, g.shape[2]
     chunks = sample_chunks(a, rows * rows)
-    return torch.cat([norms_from_grams(gram(a[i]), gram(g[i]), d, p, truncating) for i in chunks])
+    return torch.cat([norms_from_grams(gram(a[i]), gram(g[i]), d, p) for i in chunks])
 
 
 def linear_stream_norms(a: Tensor, g: Tensor, mask: Tensor | None) -> Tensor:
-    """‖mask ⊙ gᵢ‖² for a `mask [p,d]`, with the base margin, keeping no gᵢ: `[B]`."""
+    """‖mask ⊙ gᵢ‖² `[B]` for a `mask [p,d]`, marked, keeping no gᵢ."""
     d, p = a.shape[2], g.shape[2]
     parts = []
     for i in sample_chunks(a, p * d):
         grads = product(g[i].mT, a[i])
         parts.append(row_squares((grads if mask is None else grads.mul_(mask)).flatten(1)))
-    s = numerics.magnitude(row_squares(a), row_squares(g), d, p)
+    diagonal = numerics.diagonal(row_squares(a), row_squares(g), d, p) / numerics.STREAM_SLACK
     if mask is not None:
-        s = s * mask.abs().max()
-    return numerics.with_base_margin(torch.cat(parts), s * s)
+        diagonal = diagonal * mask.abs().max().square()
+    return numerics.marked(torch.cat(parts), diagonal)
 
 
 def linear_sample_grads(a: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:

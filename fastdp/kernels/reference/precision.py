@@ -1,4 +1,4 @@
-"""Keeps torch from lowering the precision that the margins are calibrated for."""
+"""Keeps torch from lowering the precision that the bound relies on."""
 
 import contextlib
 import functools

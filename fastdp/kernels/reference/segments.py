@@ -26,7 +26,7 @@ def _in_buckets(
 
 
 def segment_norms(a: Tensor, g: Tensor, order: Tensor, bounds: Tensor, ghost_rows: int) -> Tensor:
-    """‖gₛ‖² `[S]`: a ghost norm for up to `ghost_rows` rows, else a stream norm, with margins."""
+    """‖gₛ‖² `[S]`: a ghost norm for up to `ghost_rows` rows, else a stream norm. Both mark."""
     lengths, longest = bounds.diff().tolist(), ghost_rows // a.shape[1]
     norms = a.new_zeros(len(lengths), dtype=wide(a.dtype))
     short = [length * (length <= longest) for length in lengths]

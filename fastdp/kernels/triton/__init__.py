@@ -16,6 +16,7 @@ from fastdp.kernels.kernel import Kernel
 from fastdp.kernels.triton import (
     conv,
     embedding,
+    formed,
     grouped,
     kept,
     linear,
@@ -57,11 +58,14 @@ _FACTORED = (
     conv.conv_ghost_norms,
     conv.conv_sample_grads,
     conv.conv_clipped_sum,
+    formed.linear_formed,
+    formed.conv_formed,
 )
 _OTHERS = (
+    embedding.embedding_rows,
     embedding.embedding_norms,
     embedding.embedding_clipped_sum,
-    embedding.tied_kept_terms,
+    embedding.tied_add_lookups,
     normalization.row_norm_backward,
     normalization.group_norm_backward,
     kept.kept_norms,
@@ -75,7 +79,7 @@ KERNELS: dict[str, Kernel] = {
     **{run.__name__: Kernel(run, _supported) for run in _OTHERS},
     **{
         run.__name__: Kernel(run, lambda *args: _factored(*args) and segments.fits(*args[:2]))
-        for run in (segments.segment_norms, segments.segment_products)
+        for run in (segments.segment_norms, segments.segment_products, formed.segment_formed)
     },
     "conv_rows": Kernel(
         patches.conv_rows, lambda *args: _factored(*args) and patches.accepts_rows(*args)
@@ -116,6 +120,9 @@ KERNELS["grouped_ghost_norms"] = _for_lists(
 KERNELS["grouped_clipped_sums"] = _for_lists(
     grouped.grouped_clipped_sums, layer_by_layer.clipped_sums(KERNELS["linear_clipped_sum"])
 )
+KERNELS["grouped_formed"] = _for_lists(
+    formed.grouped_formed, layer_by_layer.formed(KERNELS["linear_formed"])
+)._replace(variants=())
 
 
 def _why_not_compiled() -> str | None:

@@ -31,6 +31,8 @@ def _linear(dtype: torch.dtype, T: int, d: int, p: int) -> Iterator[Call]:
         yield "linear_sample_grads", label, (a, g)
         mask = meta(torch.bool if T <= 16 else dtype, p, d) if p == ODD else None
         yield "linear_stream_norms", label, (a, g, mask)
+        for out in (None, meta(torch.float, p, d)):
+            yield "linear_formed", label, (a, g, mask, meta(torch.float, _B), out)
 
 
 def _segments(dtype: torch.dtype, T: int, d: int, p: int) -> Iterator[Call]:
@@ -38,6 +40,8 @@ def _segments(dtype: torch.dtype, T: int, d: int, p: int) -> Iterator[Call]:
     args, label = (*rows, meta(torch.int64, _B + 1)), f"T={T} d={d} p={p}"
     yield "segment_norms", label, (*args, 100)
     yield "segment_products", label, (*args, meta(torch.float, 512))
+    for out in (None, meta(torch.float, 2, p, d)):
+        yield "segment_formed", label, (*args, _B // 2, meta(torch.float, 512), out)
     if p == ODD:
         yield "segment_products", f"{label} kept", (*args, None)
 
@@ -50,11 +54,14 @@ def _conv(
     x = meta(dtype, _B, channels, *size)
     if last:
         x = x.movedim(1, -1).contiguous().movedim(-1, 1)
+    total = meta(torch.float, *geometry.weight_shape(channels, channels))
     label = f"{list(x.shape[1:])} groups={groups} channels {'last' if last else 'first'}"
     return [
         ("conv_ghost_norms", label, (x, x, geometry)),
         ("conv_sample_grads", label, (x, x, geometry)),
         ("conv_clipped_sum", label, (x, x, geometry, meta(torch.float, _B), None)),
+        ("conv_formed", label, (x, x, geometry, meta(torch.float, _B), None)),
+        ("conv_formed", label, (x, x, geometry, meta(torch.float, _B), total)),
     ]
 
 
@@ -67,6 +74,8 @@ def _grouped(dtype: torch.dtype, T: int, d: int, p: int) -> Iterator[Call]:
     a, g, label = [meta(dtype, _B, T, d)], [meta(dtype, _B, T, p)], f"T={T} d={d} p={p}"
     yield "grouped_ghost_norms", label, (a, g, [True])
     yield "grouped_clipped_sums", label, (a, g, meta(torch.float, _B), None)
+    for outs in (None, [meta(torch.float, p, d)]):
+        yield "grouped_formed", label, (a, g, meta(torch.float, _B), outs)
 
 
 def _row_norm(dtype: torch.dtype, d: int, centred: bool = True) -> Call:
@@ -81,9 +90,10 @@ def _group_norm(dtype: torch.dtype, channels: int, pixels: int) -> Call:
 
 def _embedding(dtype: torch.dtype, d: int) -> Iterator[Call]:
     ids, g = meta(torch.int64, _B, 512), meta(dtype, _B, 512, d)
+    yield "embedding_rows", f"d={d}", (ids, g, -1)
     yield "embedding_norms", f"d={d}", (ids, g, -1)
     yield "embedding_clipped_sum", f"d={d}", (ids, g, ODD, -1, meta(torch.float, _B), None)
-    yield "tied_kept_terms", f"d={d}", (ids, g, meta(dtype, _B, 1001, d))
+    yield "tied_add_lookups", f"d={d}", (ids, g, meta(dtype, _B, 1001, d))
 
 
 def _many_tensors(dtype: torch.dtype) -> Iterator[Call]:
@@ -105,7 +115,7 @@ def _with_matrix_products(dtype: torch.dtype) -> Iterator[Call]:
     yield from _conv(dtype, 35, (5, 7, 9))
     # The ghost norm has no tile of its own for depthwise layers, and only sums pack short T.
     yield from _conv(dtype, 64, (14, 14), groups=64)[1:]
-    yield from _conv(dtype, 512, (2, 2))[2:]
+    yield from _conv(dtype, 512, (2, 2))[2:3]
 
 
 def _on_aligned_rows(dtype: torch.dtype) -> Iterator[Call]:

@@ -18,6 +18,16 @@ def _runs(ids: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return tokens, places, torch.searchsorted(tokens, tokens, right=True)
 
 
+def embedding_rows(ids: Tensor, g: Tensor, padding_idx: int) -> Tensor:
+    B, T, d = g.shape
+    rows = g.new_empty((B, T, d), dtype=torch.float32)
+    launch(
+        "embedding.run_rows", B * T, g.device, *_runs(ids), (g, *g.stride()), rows,
+        T, d, padding_idx, ROWS=_ROWS, TILE=_TILE,
+    )  # fmt: skip
+    return rows
+
+
 def embedding_norms(ids: Tensor, g: Tensor, padding_idx: int) -> Tensor:
     B, T, d = g.shape
     squares = g.new_empty((B, T), dtype=torch.float32)
@@ -42,11 +52,10 @@ def embedding_clipped_sum(
     return out
 
 
-def tied_kept_terms(ids: Tensor, g: Tensor, grads: Tensor) -> tuple[Tensor, Tensor]:
+def tied_add_lookups(ids: Tensor, g: Tensor, out: Tensor) -> Tensor:
     B, T, d = g.shape
-    products, norms = (g.new_empty((B, T), dtype=torch.float32) for _ in range(2))
     launch(
-        "embedding.kept_terms", B * T, g.device, ids.contiguous(), (g, *g.stride()),
-        (grads, *grads.stride()), products, norms, T, d, grads.shape[1], TILE=2 * _TILE,
+        "embedding.run_into_kept", B * T, g.device, *_runs(ids), (g, *g.stride()),
+        (out, *out.stride()), T, d, out.shape[1], ROWS=_ROWS, TILE=_TILE,
     )  # fmt: skip
-    return products, norms
+    return out

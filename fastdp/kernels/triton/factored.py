@@ -74,32 +74,21 @@ class Layer(NamedTuple):
         return {"AXES": self.axes, "CHANNELS_LAST": self.channels_last, "PRECISION": precision}
 
 
-def gram_error(layer: Layer) -> float:
-    """The worst relative error of a product of two Grams' entries."""
-    roundings = numerics.gram_roundings(layer.d) + numerics.gram_roundings(layer.p)
-    if layer.half:
-        # Tensor cores truncate as they add, which loses twice what rounding does.
-        roundings *= 2
-    elif layer.tf32:
-        # At most three such additions a term, and 12 roundings of each Gram from the split.
-        roundings = 6 * roundings + 24
-    return roundings * numerics.unit_roundoff(torch.float32)
-
-
-def _with_margins(layer: Layer, squares: Tensor, magnitudes: Tensor, error: float) -> Tensor:
-    out = layer.empty(len(squares))
+def _marked(layer: Layer, squares: Tensor, diagonals: Tensor, slack: float = 1.0) -> Tensor:
+    """Adds up each sample's terms, over all groups."""
+    out = layer.empty(layer.B)
     launch(
-        "norms.add_margins", len(out), layer.device, squares, magnitudes, out,
-        squares.shape[1], magnitudes.shape[1], layer.T, error, num_warps=1,
+        "norms.add_and_mark", layer.B, layer.device, squares, diagonals, out,
+        squares.numel() // layer.B, diagonals.numel() // layer.B, slack, num_warps=1,
     )  # fmt: skip
-    return out if layer.groups == 1 else out.view(layer.B, -1).sum(1)
+    return out
 
 
 def _single_row_norms(layer: Layer) -> Tensor:
     out = layer.empty(layer.B)
     launch(
         "norms.single_rows", layer.B, layer.device, layer.a, layer.g, out, layer.d, layer.p,
-        *layer.floors, gram_error(layer), DEPTH=1024, ALIGNED=layer.aligned,
+        *layer.floors, DEPTH=1024, ALIGNED=layer.aligned,
     )  # fmt: skip
     return out
 
@@ -109,13 +98,13 @@ def ghost_norms(layer: Layer) -> Tensor:
         return _single_row_norms(layer)
     tiles = configs.gram_tiles(layer.T, layer.axes > 0)
     matrices, n = layer.B * layer.groups, cdiv(layer.T, tiles.height)
-    squares, magnitudes = layer.empty(matrices, n * (n + 1) // 2), layer.empty(matrices, n)
+    squares, diagonals = layer.empty(matrices, n * (n + 1) // 2), layer.empty(matrices, n)
     launch(
         "norms.ghost_tiles", squares.numel(), layer.device, layer.a, layer.window, layer.g,
-        squares, magnitudes, layer.T, layer.d, layer.p, layer.groups, *layer.floors,
+        squares, diagonals, layer.T, layer.d, layer.p, layer.groups, *layer.floors,
         **layer.options(), TILE=tiles.height, **tiles.schedule,
     )  # fmt: skip
-    return _with_margins(layer, squares, magnitudes, gram_error(layer))
+    return _marked(layer, squares, diagonals)
 
 
 def _tile_squares(layer: Layer, grads: Tensor | None, mask: Tensor | None) -> Tensor:
@@ -139,18 +128,18 @@ def sample_grads(layer: Layer) -> tuple[Tensor, Tensor]:
 
 
 def stream_norms(layer: Layer, mask: Tensor | None) -> Tensor:
-    """Returns ‖mask ⊙ gᵢ‖² `[B]` with the base margin. The layer must be linear."""
+    """Returns ‖mask ⊙ gᵢ‖² `[B]`, marked. The layer must be linear."""
     height = 8
-    magnitudes = layer.empty(layer.B, cdiv(layer.T, height))
+    diagonals = layer.empty(layer.B, cdiv(layer.T, height))
     launch(
-        "norms.magnitude_tiles", magnitudes.numel(), layer.device, layer.a, layer.g, magnitudes,
+        "norms.diagonal_tiles", diagonals.numel(), layer.device, layer.a, layer.g, diagonals,
         layer.T, layer.d, layer.p, *layer.floors, TILE=height, DEPTH=128,
     )  # fmt: skip
     if mask is not None and mask.dtype != torch.bool:
-        magnitudes *= mask.abs().max()
+        diagonals *= mask.abs().max().square()
     elif mask is not None:
-        magnitudes *= mask.any()
-    return _with_margins(layer, _tile_squares(layer, None, mask), magnitudes, 0.0)
+        diagonals *= mask.any()
+    return _marked(layer, _tile_squares(layer, None, mask), diagonals, numerics.STREAM_SLACK)
 
 
 def clipped_sum(

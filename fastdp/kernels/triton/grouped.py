@@ -10,10 +10,10 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from fastdp.kernels import alignment, numerics
+from fastdp.kernels import alignment
 from fastdp.kernels.triton import configs, kept
 from fastdp.kernels.triton.launch import architecture, cdiv, launch
-from fastdp.kernels.triton.table import tensor_table
+from fastdp.kernels.triton.table import tensor_tables
 
 # Offsets within one tile are 32-bit.
 WIDEST = 1 << 23
@@ -25,7 +25,7 @@ def fits(a: Tensor, g: Tensor) -> bool:
     return a.itemsize == 2 and max(d, g.shape[2]) < WIDEST and B * T < configs.LONGEST_AXIS
 
 
-def _aligned(rows: Tensor) -> Tensor:
+def aligned(rows: Tensor) -> Tensor:
     return alignment.aligned(rows.contiguous() if rows.stride(1) >= WIDEST else rows)
 
 
@@ -52,7 +52,7 @@ def _by_tiles(
 def grouped_ghost_norms(
     activations: list[Tensor], output_grads: list[Tensor], biases: list[bool], other: bool = False
 ) -> tuple[Tensor, Tensor]:
-    activations, output_grads = list(map(_aligned, activations)), list(map(_aligned, output_grads))
+    activations, output_grads = list(map(aligned, activations)), list(map(aligned, output_grads))
     like, B, device = activations[0].new_empty(0), len(activations[0]), activations[0].device
     launches = _by_tiles(activations, configs.grouped_gram_tiles, other)
     sides = {
@@ -66,15 +66,20 @@ def grouped_ghost_norms(
     new = torch.zeros if len(counts) > 1 else torch.empty
     sums = new(max(counts, default=1), B, columns[-1], dtype=torch.float32, device=device)
     squares = sums.new_empty(len(activations), B)
-    for tiles, layers in launches.items():
+    described = []
+    for layers in launches.values():
         entries = []
         for layer in layers:
             a, g = activations[layer], output_grads[layer]
-            roundings = sum(numerics.gram_roundings(x.shape[2], truncating=True) for x in (a, g))
             column = columns[layer] if biases[layer] else -1
-            entries.append((*operand(a), *operand(g), a.shape[1], column, int(roundings), layer))
+            entries.append((*operand(a), *operand(g), a.shape[1], column, layer))
         pieces = [B * sides[layer] * (sides[layer] + 1) // 2 for layer in layers]
-        table, terms = tensor_table(entries, pieces, device), sums.new_empty(sum(pieces), 2)
+        described.append((entries, pieces))
+    tables = tensor_tables(described, device)
+    for (tiles, layers), (_, pieces), table in zip(
+        launches.items(), described, tables, strict=True
+    ):
+        terms = sums.new_empty(sum(pieces), 2)
         launch(
             "grams.ghost_terms", len(terms), device, table, len(layers), like, terms,
             sums if any(biases[layer] for layer in layers) else None, B, columns[-1],
@@ -110,10 +115,10 @@ def grouped_clipped_sums(
     other: bool = False,
 ) -> list[Tensor]:
     widths = [a.shape[2] for a in activations]
-    activations = [alignment.with_padding(_aligned(a)) for a in activations]
-    output_grads = list(map(_aligned, output_grads))
+    activations = [alignment.with_padding(aligned(a)) for a in activations]
+    output_grads = list(map(aligned, output_grads))
     like, B, device = activations[0].new_empty(0), len(factors), factors.device
-    plan, sums = _horner_plan(factors), {}
+    plan, sums, launches, described = _horner_plan(factors), {}, [], []
     for tiles, layers in _by_tiles(activations, configs.horner_tiles, other).items():
         shapes = [(output_grads[layer].shape[2], activations[layer].shape[2]) for layer in layers]
         counts = [tiles.needed(*shape) for shape in shapes]
@@ -127,8 +132,10 @@ def grouped_clipped_sums(
                 total = factors.new_empty((splits,) * (splits > 1) + shape)
             sums[layer] = total
             entries.append((*operand(a), *operand(g), a.shape[1], total.data_ptr(), total is out))
-        table = tensor_table(entries, [splits * count for count in counts], device)
-        programs = splits * sum(counts)
+        described.append((entries, [splits * count for count in counts]))
+        launches.append((tiles, layers, splits, splits * sum(counts)))
+    tables = tensor_tables(described, device)
+    for (tiles, layers, splits, programs), table in zip(launches, tables, strict=True):
         launch(
             "horner.clipped_sums", programs, device, table, len(layers), like, *plan, B, splits,
             TMA=configs.takes_tma(programs, architecture(device)), **tiles.options,

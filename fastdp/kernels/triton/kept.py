@@ -9,7 +9,7 @@ from torch import Tensor
 from fastdp.kernels import alignment
 from fastdp.kernels.triton import configs
 from fastdp.kernels.triton.launch import cdiv, launch
-from fastdp.kernels.triton.table import tensor_table
+from fastdp.kernels.triton.table import tensor_tables
 
 _PIECE = 16_384
 
@@ -44,9 +44,15 @@ def kept_norms(grads: list[Tensor]) -> Tensor:
     for i, flat in enumerate(flats):
         launches[_takes_vectors(flat)].append(i)
     out = like.new_empty((N, B), dtype=torch.float32)
-    for aligned, members in launches.items():
-        pieces = [cdiv(flats[i].shape[1], _PIECE) for i in members]
-        table = tensor_table([(*_entry(flats[i]), i) for i in members], pieces, like.device)
+    described = [
+        (
+            [(*_entry(flats[i]), i) for i in members],
+            [cdiv(flats[i].shape[1], _PIECE) for i in members],
+        )
+        for members in launches.values()
+    ]
+    tables = tensor_tables(described, like.device)
+    for aligned, (members, pieces), table in zip(launches, described, tables, strict=True):
         squares = out if sum(pieces) == len(members) == N else out.new_empty(sum(pieces), B)
         launch(
             "kept.piece_squares", squares.numel(), like.device, table, len(members), like, squares,
@@ -89,9 +95,13 @@ def kept_clipped_sums(
         launches[aligned, block, taps > 0].append(entry)
         flats.append(flat)
         sums.append(total)
-    for (aligned, block, channels_last), entries in launches.items():
-        pieces = [cdiv(entry[2], block.width) for entry in entries]
-        table = tensor_table(entries, pieces, factors.device)
+    described = [
+        (entries, [cdiv(entry[2], block.width) for entry in entries])
+        for (_, block, _), entries in launches.items()
+    ]
+    tables = tensor_tables(described, factors.device)
+    for kind, (entries, pieces), table in zip(launches, described, tables, strict=True):
+        aligned, block, channels_last = kind
         launch(
             "kept.weighted_sums", sum(pieces), factors.device, table, len(entries),
             flats[0].new_empty(0), factors.contiguous(), len(factors), SAMPLES=block.height,

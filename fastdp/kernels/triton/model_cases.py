@@ -33,6 +33,8 @@ def _linear(B: int, T: int, d: int, p: int) -> Iterator[Call]:
     for bias in (True, False):
         yield "grouped_ghost_norms", label + " with a bias" * bias, (a, g, [bias])
     yield "grouped_clipped_sums", label, (a, g, meta(torch.float, B), None)
+    for outs in (None, [meta(torch.float, p, d)]) if T > 1 else ():
+        yield "grouped_formed", label, (a, g, meta(torch.float, B), outs)
     yield from _kept(meta(_HALF, B, p, d))
     yield from _kept(meta(torch.float, B, p))
 
@@ -50,11 +52,10 @@ def _row_norm(B: int, T: int, d: int, centred: bool) -> Iterator[Call]:
 
 
 def _embedding(B: int, T: int, d: int, vocabulary: int) -> Iterator[Call]:
-    ids, factors = meta(torch.int64, B, T), meta(torch.float, B)
+    ids, factors, rows = meta(torch.int64, B, T), meta(torch.float, B), meta(torch.float, B, T, d)
     for dtype, label in _residual_streams(d):
-        g = meta(dtype, B, T, d)
-        yield "embedding_norms", label, (ids, g, -1)
-        yield "embedding_clipped_sum", label, (ids, g, vocabulary, -1, factors, None)
+        yield "embedding_rows", label, (ids, meta(dtype, B, T, d), -1)
+    yield "embedding_clipped_sum", f"d={d}", (ids, rows, vocabulary, -1, factors, None)
 
 
 def _conv(B: int, side: int, channels: int, p: int, size: int, stride: int) -> Iterator[Call]:
@@ -96,9 +97,7 @@ def _language_model(B: int, T: int, d: int, vocabulary: int) -> Iterator[Call]:
     yield from _linear(B, T, d, vocabulary)
     ids, kept = meta(torch.int64, B, T), meta(_HALF, B, vocabulary, d)
     for dtype, label in _residual_streams(d):
-        yield "tied_kept_terms", label, (ids, meta(dtype, B, T, d), kept)
-    # The margin of a tied layer takes the norm of each row.
-    yield "kept_norms", f"rows of {vocabulary}", ([_rows(B, T, vocabulary).flatten(0, 1)],)
+        yield "tied_add_lookups", label, (ids, meta(dtype, B, T, d), kept)
 
 
 def _gpt2(d: int, tokens: int) -> Iterator[Call]:

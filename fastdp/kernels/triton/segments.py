@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from fastdp.kernels.triton import configs, factored
+from fastdp.kernels.triton import configs
 from fastdp.kernels.triton.launch import launch
 from fastdp.kernels.triton.linear import layer_of
 
@@ -19,11 +19,11 @@ def fits(a: Tensor, g: Tensor) -> bool:
 def segment_norms(a: Tensor, g: Tensor, order: Tensor, bounds: Tensor, ghost_rows: int) -> Tensor:
     layer, count = layer_of(a, g), len(bounds) - 1
     workers = max(1, min(_MOST_WORKERS, _PROGRAMS // count))
-    squares, magnitudes, out = *layer.empty(2, count * workers), layer.empty(count)
+    squares, diagonals, out = *layer.empty(2, count * workers), layer.empty(count)
     operands, sizes = (layer.a, layer.g, order, bounds), (layer.T, layer.d, layer.p)
     split, grams = (min(ghost_rows, _MOST_GHOST_ROWS), workers), configs.GRAM_GENERAL
     launch(
-        "segments.ghost_tiles", count * workers, a.device, *operands, squares, magnitudes, *sizes,
+        "segments.ghost_tiles", count * workers, a.device, *operands, squares, diagonals, *sizes,
         *split, *layer.floors, PRECISION=layer.precision(), TILE=grams.height, **grams.schedule,
     )  # fmt: skip
     launch(
@@ -31,8 +31,8 @@ def segment_norms(a: Tensor, g: Tensor, order: Tensor, bounds: Tensor, ghost_row
         PRECISION=layer.precision(), **configs.PRODUCT_GENERAL.options,
     )  # fmt: skip
     launch(
-        "segments.add_margins", count, a.device, squares, magnitudes, bounds, out, layer.T, *split,
-        factored.gram_error(layer), num_warps=1,
+        "segments.add_and_mark", count, a.device, squares, diagonals, bounds, out, layer.T, *split,
+        num_warps=1,
     )  # fmt: skip
     return out
 

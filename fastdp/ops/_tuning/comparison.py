@@ -1,6 +1,5 @@
 """Compares a kernel with the reference in float64, on arguments from `synthetic`."""
 
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,7 +9,6 @@ from torch import Tensor
 
 from fastdp._containers import tensors_in
 from fastdp.kernels import numerics, reference
-from fastdp.kernels.reference.conv import patches, pixels
 from fastdp.ops._tuning import signatures
 from fastdp.ops._tuning.signatures import Arguments
 
@@ -25,14 +23,12 @@ _KEPT_IN_BF16 = 2.0**-8
 _EACH_ROW = 2.0**-25
 # In fp32, √(−2 ln u) is off by up to 2⁻¹² where u rounds to 1.
 _NOISE = 5e-4
-_FACTORED_NORMS = (
+_MARKED_NORMS = (
     "linear_ghost_norms",
     "linear_stream_norms",
     "segment_norms",
     "grouped_ghost_norms",
     "conv_ghost_norms",
-    "embedding_norms",
-    "tied_cross_terms",
 )
 
 
@@ -60,50 +56,18 @@ def _results(run: Callable[..., Any], arguments: Arguments) -> list[Tensor]:
     return signatures.written(own) or tensors_in(returned)
 
 
-def _margin(kernel: str, arguments: Arguments, squares: Tensor) -> Tensor:
-    """Returns the most that any backend's margins may add to the squared norms `squares`."""
-    if layers := signatures.layers(arguments):
-        each = zip(layers, squares, strict=True)
-        return torch.cat([_margin(kernel, {"a": a, "g": g}, own) for (a, g), own in each])
-    g = arguments["g"]
-    unit = numerics.unit_roundoff(torch.float32)
-    base = 2 * numerics.BASE_ROUNDINGS * unit
-    if "ids" in arguments:
-        s = g.norm(dim=2).sum(1)
-        if "out_a" in arguments:
-            s = s + (arguments["out_a"].norm(dim=2) * arguments["out_g"].norm(dim=2)).sum(1)
-        return base * s * s
-    if "bounds" in arguments:
-        a, order, bounds = arguments["a"], arguments["order"], arguments["bounds"].tolist()
-        margins = squares.new_zeros(len(squares))
-        for s, (start, stop) in enumerate(itertools.pairwise(bounds)):
-            own_a, own_g = (x[order[start:stop]].flatten(0, 1)[None] for x in (a, g))
-            route = "ghost" if own_a.shape[1] <= arguments["ghost_rows"] else "stream"
-            margins[s] = _margin(route, {"a": own_a, "g": own_g}, squares[s])
-        return margins
-    if geometry := arguments.get("geometry"):
-        x = arguments["x"].unflatten(1, (geometry.groups, -1))
-        a_norms = patches(x.square().sum(2), geometry).sum(3).sqrt()
-        d, g = x.shape[2] * geometry.taps, pixels(g, geometry.groups)
-    else:
-        a_norms, d, g = arguments["a"].norm(dim=2)[:, None], arguments["a"].shape[2], g[:, None]
-    rows, p = g.shape[2:]
-    s_squared = (a_norms * g.norm(dim=3)).sum(2).square().sum(1)
-    if arguments.get("mask") is not None:
-        s_squared = s_squared * arguments["mask"].square().max()
-    if "ghost" not in kernel:
-        return base * s_squared
-    # A small group can cancel by chance, which the sum over all groups does not show.
-    explained = numerics.CANCELLATION / 2 * rows * squares if d * p >= 256 else 0
-    # Tensor cores truncate, and add three products for each term of fp32 operands.
-    gram_error = 8 * (numerics.gram_roundings(d) + numerics.gram_roundings(p) + 4) * unit
-    return base * s_squared + gram_error * (s_squared - explained).clamp(min=0)
+def _margin(arguments: Arguments) -> Tensor:
+    """Returns twice the base margin of an embedding, with that of any layer that it is tied to."""
+    s = arguments["g"].norm(dim=2).sum(1)
+    if "out_a" in arguments:
+        s = s + (arguments["out_a"].norm(dim=2) * arguments["out_g"].norm(dim=2)).sum(1)
+    return 2 * numerics.BASE_ROUNDINGS * numerics.unit_roundoff(torch.float32) * s * s
 
 
 def _tolerance(kernel: str, arguments: Arguments) -> float:
     if layers := signatures.layers(arguments):
         return _FP32 + max(g.shape[1] for _, g in layers) * _EACH_ROW
-    if kernel == "segment_products":
+    if kernel in ("segment_products", "segment_formed"):
         return _FP32 + arguments["g"].shape[:2].numel() * _EACH_ROW
     if not kernel.startswith(("linear", "conv")):
         return _NOISE if kernel == "add_noise" else _FP32
@@ -151,9 +115,9 @@ class Comparison:
         self._kernel, self._arguments = kernel, signatures.named(kernel, args)
         exact = {role: _mapped(value, _in_float64) for role, value in self._arguments.items()}
         self._expected = _results(reference.KERNELS[kernel].run, exact)
-        if kernel in _FACTORED_NORMS:
-            underflow = numerics.total_floor(torch.float32)
-            self._margin = _margin(kernel, exact, self._expected[0]) + underflow
+        self._margin: Tensor | float = numerics.negligible(torch.float32)
+        if kernel in ("embedding_norms", "tied_cross_terms"):
+            self._margin = _margin(exact) + self._margin
 
     def _dtypes(self) -> list[torch.dtype]:
         if buffers := signatures.written(self._arguments):
@@ -183,13 +147,15 @@ class Comparison:
             # It has either sign, and can be near zero by chance.
             allowed = _FP32 * want.abs().nan_to_num(0, 0, 0).max() + self._margin
             return _share(got, want, allowed, allowed)
-        if kernel == "kept_norms":
-            return _share_of_squares(got, want)
+        gives_norms = signatures.must_repeat(kernel) and not signatures.written(self._arguments)
+        if kernel in ("kept_norms", "embedding_norms") or gives_norms:
+            return _share_of_squares(got, want, self._margin)
         tolerance = _tolerance(kernel, self._arguments)
         pairs = list(zip(results, expected, strict=True))
-        if kernel in _FACTORED_NORMS:
+        if kernel in _MARKED_NORMS:
+            # Near the threshold a sample may be marked or not, but its size is the same.
             biases = [_share_of_values(*pair, tolerance) for pair in pairs[1:]]
-            return max([_share_of_squares(got, want, self._margin), *biases])
+            return max([_share_of_squares(got.abs(), want.abs(), self._margin), *biases])
         if kernel.endswith("sample_grads"):
             # The bound needs the norms of the values that were kept, however those were rounded.
             kept = got.double().square_().flatten(1).sum(1)

@@ -21,11 +21,11 @@ WRITTEN = ("out", "outs", "tensors")
 _TABLE = {"ids": "BT", "g": "BTd", "factors": "B", "out": "pd", "out_a": "BSd", "out_g": "BSp"}
 _AXES = {
     "linear": {"a": "BTd", "g": "BTp", "mask": "pd", "factors": "B", "out": "pd"},
-    "segment": {"a": "BTd", "g": "BTp", "order": "B", "bounds": "S", "factors": "B"},
+    "segment": {"a": "BTd", "g": "BTp", "order": "B", "bounds": "S", "factors": "B", "out": "Mpd"},
     "grouped": {"activations": "BTd", "output_grads": "BTp", "factors": "B", "outs": "pd"},
     "conv": {"x": "BC", "g": "BP", "factors": "B", "out": "Pc"},
     "embedding": _TABLE,
-    "tied": _TABLE | {"grads": "Bpd"},
+    "tied": _TABLE | {"out": "Bpd"},
     "row": {"x": "BTd", "g": "BTd", "weight": "d"},
     "group": {"x": "BCT", "g": "BCT", "weight": "C"},
     "kept": {"grads": "B", "factors": "B", "outs": ""},
@@ -49,6 +49,11 @@ def axes(kernel: str) -> dict[str, str]:
     return _AXES[kernel.partition("_")[0]]
 
 
+def must_repeat(kernel: str) -> bool:
+    """Whether two calls of the kernel must round alike, so that one backend has to take all."""
+    return kernel.endswith("_formed")
+
+
 def written(arguments: Arguments) -> list[Tensor]:
     return tensors_in([arguments.get(name) for name in WRITTEN])
 
@@ -60,7 +65,9 @@ def adding_to(sums: Any, kernel: str, args: Sequence[Any]) -> tuple[Any, ...] | 
     """
     arguments = named(kernel, args)
     role = next((role for role in WRITTEN if role in arguments and arguments[role] is None), None)
-    return None if role is None else tuple((arguments | {role: sums}).values())
+    if role is None or must_repeat(kernel):
+        return None
+    return tuple((arguments | {role: sums}).values())
 
 
 def layers(arguments: Arguments) -> list[tuple[Tensor, Tensor]]:

@@ -50,8 +50,8 @@ def strides_like(template: Tensor, shape: Sequence[int]) -> list[int]:
 def _vocabulary(arguments: Arguments) -> int:
     if "out_g" in arguments:
         return arguments["out_g"].shape[2]
-    if "ids" in arguments and "grads" in arguments:
-        return arguments["grads"].shape[1]
+    if "ids" in arguments and "out" in arguments and "vocabulary" not in arguments:
+        return arguments["out"].shape[1]
     return arguments.get("vocabulary", _DEFAULT_VOCABULARY)
 
 

@@ -128,7 +128,8 @@ class Tuner:
 
         _first_that_fits(functools.partial(self._check, name, device, kernels), small())
         kernels = self._left(name, device, kernels)
-        if len(kernels) == 1 or torch.are_deterministic_algorithms_enabled():
+        is_fixed = signatures.must_repeat(name) or torch.are_deterministic_algorithms_enabled()
+        if len(kernels) == 1 or is_fixed:
             # Backends round differently, so a choice by timing would not repeat in another run.
             return next(iter(kernels))
         real = (miniature.with_fewer_samples(name, args, limit) for limit in TIMED_ELEMENT_LIMITS)

@@ -55,7 +55,8 @@ def conv_truth(x, g, geometry):
 
 def check_ghost(norms, grads, scales):
     squares, scale = (each.flatten(1).square().sum(1) for each in (grads, scales))
-    assert (norms >= squares * (1 - 1e-6)).all() and (norms <= squares + 1e-2 * scale + 1e-6).all()
+    assert (norms.abs() >= squares * (1 - 1e-5)).all()
+    assert (norms <= squares * (1 + 1e-5) + 1e-6).all() and (-norms <= 200 * scale).all()
 
 
 def check_sum(native, name, operands, grads, scales):

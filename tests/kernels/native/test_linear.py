@@ -16,11 +16,22 @@ def true_squares(a, g):
     return torch.stack([grad.square().sum() for grad in grads])
 
 
+def diagonals(a, g):
+    return (a.double().square().sum(2) * g.double().square().sum(2)).sum(1)
+
+
 def check(native, a, g):
     s = (a.double().norm(dim=2) * g.double().norm(dim=2)).sum(1)
-    squares = true_squares(a, g)
-    expected = numerics.with_base_margin(squares, s * s * 2.0**29)  # The margin of fp32.
+    expected = numerics.marked(true_squares(a, g), diagonals(a, g))
     native.check(native.linear_ghost_norms(a, g), expected, s * s / a.shape[1] ** 0.5, roundings=6)
+
+
+def assert_exact_or_marked(norms, a, g):
+    """A mark is minus an upper bound."""
+    squares, is_marked = true_squares(a, g), norms < 0
+    assert (norms.abs() >= squares * (1 - 1e-4)).all()
+    assert (norms <= squares * (1 + 1e-4) + numerics.negligible(norms.dtype)).all()
+    assert is_marked[squares < diagonals(a, g) / 5].all()
 
 
 @pytest.mark.parametrize(("d", "p"), [(17, 33), (130, 64), (1025, 9), (7, 8300)])
@@ -38,16 +49,16 @@ def test_long_sequences(native_cpu, rows, d, p):
     native_cpu.check_repeats(lambda: native_cpu.linear_ghost_norms(a, g))
     clean, a[1, -1, -1] = native_cpu.linear_ghost_norms(a, g), torch.nan
     norms = native_cpu.linear_ghost_norms(a, g)
-    assert norms[1].isnan()
+    assert norms[1] == -torch.inf
     assert torch.equal(norms[::2], clean[::2])
 
 
 @pytest.mark.parametrize("width", [1, 200, 9000])
-def test_long_sequences_that_cancel_are_never_too_small(native_cpu, width):
+def test_long_sequences_that_cancel_are_marked(native_cpu, width):
     gap = torch.logspace(-8, -1, 12)[:, None, None]
     a = native_cpu.randn(12, 1, 1).repeat(1, 1, width) * (1 + gap * native_cpu.randn(12, 40, 1))
     g = native_cpu.randn(12, 1, 5) * torch.tensor([1, -1] * 20)[:, None]
-    assert (native_cpu.linear_ghost_norms(a, g) >= true_squares(a, g)).all()
+    assert_exact_or_marked(native_cpu.linear_ghost_norms(a, g), a, g)
 
 
 def test_any_strides(native, dtype):
@@ -59,23 +70,22 @@ def test_any_strides(native, dtype):
 @pytest.mark.parametrize("width", [1, 2, 64, 1000, 9000])
 @pytest.mark.parametrize("rows", [2, 8])
 @pytest.mark.parametrize("equal_terms", [False, True])
-def test_cancelling_rows_are_never_too_small(native, dtype, width, rows, equal_terms):
+def test_cancelling_rows_are_marked(native, dtype, width, rows, equal_terms):
     samples = 24
     a = native.randn(samples, 1, 1 if equal_terms else width).expand(-1, -1, width)
     gap = torch.logspace(-8, -1, samples, device=native.device)[:, None, None]
     a = (a * (1 + gap * native.randn(samples, rows, 1))).to(dtype)
     g = (native.randn(samples, 1, 5) * native.tensor([1, -1] * (rows // 2))[:, None]).to(dtype)
     norms = native.linear_ghost_norms(a, g)
-    assert (norms >= true_squares(a, g)).all()
-    # Here the result is mostly margin, which must be that of the specification.
-    torch.testing.assert_close(norms[:8], reference.linear_ghost_norms(a, g)[:8], rtol=0.3, atol=0)
+    assert_exact_or_marked(norms, a, g)
+    torch.testing.assert_close(norms, reference.linear_ghost_norms(a, g), rtol=1e-4, atol=0)
 
 
 @pytest.mark.parametrize(("small", "large"), [(1e-25, 1e15), (1e-22, 1e17), (1e-41, 1e17)])
 def test_underflow_is_never_too_small(native, small, large):
     a, g = native.randn(4, 3, 50) * small, native.randn(4, 3, 20) * large
     for pair in ((a, g), (g, a)):
-        assert (native.linear_ghost_norms(*pair) >= true_squares(*pair)).all()
+        assert (native.linear_ghost_norms(*pair).abs() >= true_squares(*pair)).all()
 
 
 def test_overflow_is_not_finite(native):
@@ -96,7 +106,7 @@ def test_a_non_finite_sample_stays_apart(native, dtype, non_finite, operand):
 def test_a_batch_past_65535(native):
     a, g = native.randn(65_600, 1, 2), native.randn(65_600, 1, 3)
     squares = (a.double().square().sum(2) * g.double().square().sum(2)).flatten()
-    native.check(native.linear_ghost_norms(a, g), squares * (1 + 2.0**-22))
+    native.check(native.linear_ghost_norms(a, g), squares)
 
 
 def test_offsets_past_32_bits(native):

@@ -43,11 +43,12 @@ def test_tokens_out_of_range_write_nothing(device):
     assert buffer.sum(1).tolist() == [0, 0, 3, 0, 0]
 
 
-def test_terms_of_a_tied_layer_that_keeps(device, dtype):
+def test_lookups_join_a_tied_layer_that_keeps(device, dtype):
     ids = torch.randint(5, (4, 3), device=device).T
     g = torch.randn(3, 1030, 4, device=device).to(dtype).mT
     grads = torch.randn(3, 8, 1032, device=device).bfloat16()[:, :5, :1030]
     lookups = loop(lambda ids, weight: F.embedding(ids, weight), (5, 1030), ids, g)
-    products, norms = run("tied_kept_terms", ids, g, grads)
-    assert_near(products.sum(1), (lookups * grads).sum((1, 2)))
-    assert_near(norms, g.double().norm(dim=2))
+    expected = lookups + grads
+    run("tied_add_lookups", ids, g, grads)
+    # The interpreter truncates to bf16.
+    torch.testing.assert_close(grads.double(), expected, rtol=2**-7, atol=1e-6)

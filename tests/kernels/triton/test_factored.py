@@ -74,11 +74,10 @@ def test_stream_norms(device, mode, kind):
     }[kind]
     weight = torch.ones((), device=device) if mask is None else mask.double()
     truth = squared_norms(loop(lambda x, w: F.linear(x, w * weight), (p, d), a, g))
-    s = (a.double().norm(dim=2) * g.double().norm(dim=2)).sum(1) * weight.abs().max()
     a[0, 0, 0] = float("inf")
     squares = run("linear_stream_norms", a, g, mask)
     assert not squares[0].isfinite()
-    assert_near(squares[1:], (truth + 2.0**-22 * s**2)[1:])
+    assert_near(squares[1:], truth[1:])
 
 
 @pytest.mark.parametrize(
@@ -123,17 +122,19 @@ def test_single_rows_are_clipped_to_fp32_rounding(device, mode):
 
 @pytest.mark.parametrize("T", [2, 18])
 @pytest.mark.parametrize("gap", [0, 1e-4, 1e-2])
-def test_cancelling_rows_keep_the_bound_across_backends(device, mode, gap, T):
+def test_cancelling_rows_are_marked_and_formed_alike_for_norm_and_sum(device, mode, gap, T):
     # Either side of a TF32 rounding boundary, where plain TF32 would pull the rows apart.
     a = 1 + 2.0**-11 + torch.tensor([1e-6 + gap, -1e-6], device=device)[None, :, None]
     g = 64 * torch.cat([a[:, :1], -a[:, 1:]], 1)
     a, g = (x.repeat(1, T // 2, 40).to(DTYPES[mode]) for x in (a, g))
     for norms in (KERNELS, reference.KERNELS):
-        ghost = norms["linear_ghost_norms"].run(a, g)
-        for squares in (ghost, norms["linear_stream_norms"].run(a, g, None)):
-            total = run("linear_clipped_sum", a, g, squares.rsqrt(), None)
-            theirs = reference.KERNELS["linear_clipped_sum"].run(a, g, squares.rsqrt(), None)
-            assert max(total.double().norm(), theirs.double().norm()) < 1 + 1e-5
+        marks = norms["linear_ghost_norms"].run(a, g), norms["linear_stream_norms"].run(a, g, None)
+        assert all(mark < 0 for mark in marks)
+        form = norms["linear_formed"].run
+        squares = form(a, g, None, torch.ones(1, device=device), None)
+        factors = squares.rsqrt().nan_to_num(0, 0)
+        total = form(a, g, None, factors, torch.zeros(40, 40, device=device))
+        assert abs(total.double().norm() - factors.sign()) < 1e-5
 
 
 @pytest.mark.parametrize("T", [1, 20])
@@ -146,7 +147,7 @@ def test_tiny_factors_do_not_underflow_fp16(device, T):
 @pytest.mark.parametrize("T", [1, 2])
 def test_underflowing_rows_are_not_underestimated(device, T):
     a, g = torch.full((1, T, 8), 1e-25, device=device), torch.full((1, T, 8), 1e15, device=device)
-    assert run("linear_ghost_norms", a, g) >= squared_norms(g.double().mT @ a.double())
+    assert run("linear_ghost_norms", a, g).abs() >= squared_norms(g.double().mT @ a.double())
 
 
 def test_what_the_kernels_cannot_take_is_declined():

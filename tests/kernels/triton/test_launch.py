@@ -37,7 +37,7 @@ def test_batch_size_and_length_do_not_recompile():
             KERNELS["linear_sample_grads"].run(a, a)
             KERNELS["linear_clipped_sum"].run(a, a, c, None)
             KERNELS["clip_factors"].run(meta(T, B, dtype=torch.float), 1.0)
-            KERNELS["tied_kept_terms"].run(ids, a, meta(B, 100, 1536))
+            KERNELS["tied_add_lookups"].run(ids, a, meta(B, 100, 1536))
             KERNELS["row_norm_backward"].run(a, a, meta(1536), 1e-5, True)
             KERNELS["embedding_norms"].run(ids, a, -1)
             KERNELS["embedding_clipped_sum"].run(ids, a, 100, -1, c, None)

@@ -335,12 +335,12 @@ def test_only_kept_gradients_may_carry_tf32_rounding():
     assert error(SUM, "tf32") > 1
 
 
-def test_a_cancelling_sample_may_be_clipped_too_much_but_not_too_little():
+def test_a_cancelling_sample_must_be_marked():
     a, g = args = synthetic.like(NORMS, rows(T=64, d=64, p=64), CPU)
     synthetic.cancel(NORMS, args)
     exact = (g.double().mT @ a.double()).square().sum((1, 2))
     cancelling, norms = comparison.Comparison(NORMS, args), _norms(*args)
-    assert exact[0] < 1e-6 * exact[1] and norms[0] > 2 * exact[0]
+    assert exact[0] < 1e-6 * exact[1] and -norms[0] > 2 * exact[0]
     assert cancelling.error([norms]) <= 1
     norms[0] = 0
     assert cancelling.error([norms]) > 1

@@ -9,7 +9,9 @@ of equals. `g` is `(pointer, sample stride, row stride, column stride)`.
 import triton
 import triton.language as tl
 
-from fastdp.kernels.triton.device.norms import BASE_MARGIN
+from fastdp.kernels import numerics
+
+BASE_MARGIN = tl.constexpr(numerics.BASE_ROUNDINGS * 2.0**-24)
 
 
 @triton.jit
@@ -26,14 +28,40 @@ def _places(places, first, end, ROWS: tl.constexpr):
     return tl.load(places + sorted_places, live, other=0), live
 
 
+@triton.jit
+def _run_total(g, places, base, first, end, T, column, d, ROWS: tl.constexpr, TILE: tl.constexpr):
+    """TILE columns of the sum of a run's rows."""
+    terms = tl.zeros((ROWS, TILE), tl.float32)
+    for i in range(first, end, ROWS):
+        own, live = _places(places, i, end, ROWS)
+        terms += _rows(g, base + own, live, T, column + tl.arange(0, TILE), d)
+    return tl.sum(terms, 0)
+
+
+@triton.jit(do_not_specialize=["T", "padding_idx"])
+def run_rows(
+    tokens, places, ends, g, rows, T, d, padding_idx, ROWS: tl.constexpr, TILE: tl.constexpr
+):
+    """Σ rows of one token in one sample, at its first place in `rows [B,T,d]`; zeros elsewhere.
+
+    Each sample is sorted alone, so its places and ends count from its own first row.
+    """
+    first = tl.program_id(0).to(tl.int64)
+    token, base = tl.load(tokens + first), first // T * T
+    before = tl.load(tokens + first - 1, first > base, other=0)
+    starts_run = ((first == base) | (token != before)) & (token != padding_idx)
+    end = tl.where(starts_run, base + tl.load(ends + first), first)
+    row = rows + (base + tl.load(places + first)) * d
+    for k in range(0, d, TILE):
+        total = _run_total(g, places, base, first, end, T, k, d, ROWS, TILE)
+        tl.store(row + k + tl.arange(0, TILE), total, k + tl.arange(0, TILE) < d)
+
+
 @triton.jit(do_not_specialize=["T", "padding_idx"])
 def run_squares(
     tokens, places, ends, g, squares, T, d, padding_idx, ROWS: tl.constexpr, TILE: tl.constexpr
 ):
-    """‖Σ rows of one token in one sample‖² with its margin, into `squares [B,T]`.
-
-    Each sample is sorted alone, so its places and ends count from its own first row.
-    """
+    """The squared norms of `run_rows` with their margins, into `squares [B,T]`."""
     first = tl.program_id(0).to(tl.int64)
     token, base = tl.load(tokens + first), first // T * T
     before = tl.load(tokens + first - 1, first > base, other=0)
@@ -41,11 +69,7 @@ def run_squares(
     if ((first == base) | (token != before)) & (token != padding_idx):
         end = base + tl.load(ends + first)
         for k in range(0, d, TILE):
-            terms = tl.zeros((ROWS, TILE), tl.float32)
-            for i in range(first, end, ROWS):
-                own, live = _places(places, i, end, ROWS)
-                terms += _rows(g, base + own, live, T, k + tl.arange(0, TILE), d)
-            merged = tl.sum(terms, 0)
+            merged = _run_total(g, places, base, first, end, T, k, d, ROWS, TILE)
             square += tl.sum(merged * merged)
         for i in range(first, end, ROWS):
             own, live = _places(places, i, end, ROWS)
@@ -79,19 +103,17 @@ def run_sums(
 
 
 @triton.jit(do_not_specialize=["T", "vocabulary"])
-def kept_terms(ids, g, grads, products, norms, T, d, vocabulary, TILE: tl.constexpr):
-    """⟨grads[i, id], Gᵢ[t]⟩ and ‖Gᵢ[t]‖, each `[B,T]`. One program takes one id, unsorted."""
-    place = tl.program_id(0).to(tl.int64)
-    sample, token = place // T, tl.load(ids + place)
-    row = g[0] + sample * g[1] + place % T * g[2]
-    kept = grads[0] + sample * grads[1] + token * grads[2]
-    known = (token >= 0) & (token < vocabulary)
-    terms, squares = tl.zeros((TILE,), tl.float32), tl.zeros((TILE,), tl.float32)
-    for first in range(0, d, TILE):
-        columns = (first + tl.arange(0, TILE)).to(tl.int64)
-        own = tl.load(row + columns * g[3], columns < d, other=0.0).to(tl.float32)
-        other = tl.load(kept + columns * grads[3], known & (columns < d), other=0.0)
-        terms += own * other.to(tl.float32)
-        squares += own * own
-    tl.store(products + place, tl.sum(terms))
-    tl.store(norms + place, tl.sqrt_rn(tl.sum(squares)))
+def run_into_kept(
+    tokens, places, ends, g, out, T, d, vocabulary, ROWS: tl.constexpr, TILE: tl.constexpr
+):
+    """out[i, token] += Σ rows of one token in one sample. They are sorted as for `run_rows`."""
+    first = tl.program_id(0).to(tl.int64)
+    token, base = tl.load(tokens + first), first // T * T
+    before = tl.load(tokens + first - 1, first > base, other=-1)
+    if (token != before) & (token >= 0) & (token < vocabulary):
+        end, row = base + tl.load(ends + first), out[0] + first // T * out[1] + token * out[2]
+        for k in range(0, d, TILE):
+            columns = (k + tl.arange(0, TILE)).to(tl.int64)
+            total = _run_total(g, places, base, first, end, T, k, d, ROWS, TILE)
+            total += tl.load(row + columns * out[3], columns < d).to(tl.float32)
+            tl.store(row + columns * out[3], total, columns < d)

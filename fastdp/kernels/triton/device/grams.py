@@ -3,7 +3,7 @@
 """The ghost norms of many linear layers in one launch, with the gradients of their biases.
 
 A layer's entry is A and G as in `aligned.py`, then `(T, its first column among the biases or -1,
-the error of its Grams in roundings, its place in the result)`.
+its place in the result)`.
 """
 
 import triton
@@ -11,13 +11,12 @@ import triton.language as tl
 
 from fastdp.kernels import numerics
 from fastdp.kernels.triton.device.aligned import load_rows, open_rows, width_of
-from fastdp.kernels.triton.device.norms import strided_total, tile_pair, with_margin
+from fastdp.kernels.triton.device.norms import marked, strided_total, tile_pair
 from fastdp.kernels.triton.device.table import entry_at, find_entry
 from fastdp.kernels.triton.device.tiles import multiply_add
 
-FIELDS = tl.constexpr(12)
+FIELDS = tl.constexpr(11)
 GRAM_RUN = tl.constexpr(numerics.GROUPED_GRAM_RUN)
-ROUNDOFF = tl.constexpr(2.0**-24)
 FLOOR_PER_COLUMN = tl.constexpr(2.0**-126 / (numerics.BASE_ROUNDINGS * 2.0**-24))
 
 
@@ -99,7 +98,7 @@ def _terms(
     entry, like, B, T, sample, i, j, bias,
     TILE: tl.constexpr, DEPTH: tl.constexpr, TMA: tl.constexpr, DIAGONAL: tl.constexpr,
 ):  # fmt: skip
-    """What tile (i, j) and its mirror image add to ⟨AAᵀ, GGᵀ⟩, and to S."""
+    """What tile (i, j) and its mirror image add to ⟨AAᵀ, GGᵀ⟩, and to its diagonal."""
     d, p = width_of(entry), width_of(entry + 4)
     a, g = (
         _open(entry, like, B, T, TILE, DEPTH, TMA),
@@ -130,12 +129,12 @@ def _terms(
             sums = _with_run(sums, run, a_gram, DIAGONAL)
     products, g_squares = sums
     if DIAGONAL:
-        s = tl.sqrt_rn(_diagonal(a_gram) + d * FLOOR_PER_COLUMN)
-        s *= tl.sqrt_rn(g_squares + p * FLOOR_PER_COLUMN)
-        square, s = tl.sum(products), tl.sum(tl.where(i * TILE + tl.arange(0, TILE) < T, s, 0.0))
+        rows = (_diagonal(a_gram) + d * FLOOR_PER_COLUMN) * (g_squares + p * FLOOR_PER_COLUMN)
+        square = tl.sum(products)
+        diagonal = tl.sum(tl.where(i * TILE + tl.arange(0, TILE) < T, rows, 0.0))
     else:
-        square, s = 2 * tl.sum(products), 0.0
-    return square, s
+        square, diagonal = 2 * tl.sum(products), 0.0
+    return square, diagonal
 
 
 @triton.jit(do_not_specialize=["layers", "B", "bias_width"])
@@ -143,7 +142,7 @@ def ghost_terms(
     table, layers, like, terms, biases, B, bias_width,
     TILE: tl.constexpr, DEPTH: tl.constexpr, TMA: tl.constexpr,
 ):  # fmt: skip
-    """The terms of ⟨AAᵀ, GGᵀ⟩ and of S = Σₜ‖Aₜ‖‖Gₜ‖, `[programs, 2]`.
+    """The terms of ⟨AAᵀ, GGᵀ⟩ and of its diagonal, `[programs, 2]`.
 
     One program takes one tile of the upper triangle of both Grams of one sample and layer. Unless
     `biases` is None, it gets the sums of each TILE rows of G, `[tiles of rows, B, bias_width]`.
@@ -159,22 +158,21 @@ def ghost_terms(
             column = tl.load(entry + 9)
             sums = biases + (i.to(tl.int64) * B + sample) * bias_width + column
             bias = sums, tl.where(column < 0, 0, width_of(entry + 4))
-        square, s = _terms(entry, like, B, T, sample, i, j, bias, TILE, DEPTH, TMA, True)
+        square, diagonal = _terms(entry, like, B, T, sample, i, j, bias, TILE, DEPTH, TMA, True)
     else:
-        square, s = _terms(entry, like, B, T, sample, i, j, None, TILE, DEPTH, TMA, False)
+        square, diagonal = _terms(entry, like, B, T, sample, i, j, None, TILE, DEPTH, TMA, False)
     tl.store(terms + 2 * program.to(tl.int64), square)
-    tl.store(terms + 2 * program.to(tl.int64) + 1, s)
+    tl.store(terms + 2 * program.to(tl.int64) + 1, diagonal)
 
 
 @triton.jit(do_not_specialize=["B"])
 def add_terms(table, terms, out, B, TILE: tl.constexpr):
-    """‖gᵢ‖² with the ghost margin, `[N,B]`. One program takes one sample of one layer."""
+    """‖gᵢ‖² `[N,B]`, marked. One program takes one sample of one layer."""
     program = tl.program_id(0).to(tl.int64)
     entry, first = entry_at(table, program // B, FIELDS)
     sample = program % B
     T = tl.load(entry + 8).to(tl.int32)
     pairs = tl.cdiv(T, TILE) * (tl.cdiv(T, TILE) + 1) // 2
     own = terms + 2 * (first + sample * pairs)
-    square, s = strided_total(own, pairs, 2), strided_total(own + 1, pairs, 2)
-    gram_error = tl.load(entry + 10).to(tl.float32) * ROUNDOFF
-    tl.store(out + tl.load(entry + 11) * B + sample, with_margin(square, s, T, gram_error))
+    square, diagonal = strided_total(own, pairs, 2), strided_total(own + 1, pairs, 2)
+    tl.store(out + tl.load(entry + 10) * B + sample, marked(square, diagonal))

@@ -1,7 +1,10 @@
 # ruff: noqa: ANN001, ANN201, ANN202
 # mypy: ignore-errors
-"""Squared norms from a sample's rows, and their margins."""
+"""Squared norms from a sample's rows, marked where the rows cancel."""
 
+import math
+
+import torch
 import triton
 import triton.language as tl
 
@@ -10,7 +13,8 @@ from fastdp.kernels.triton.device.tiles import in_multiples, load_tile, multiply
 
 GRAM_RUN = tl.constexpr(numerics.GRAM_RUN)
 CANCELLATION = tl.constexpr(numerics.CANCELLATION)
-BASE_MARGIN = tl.constexpr(numerics.BASE_ROUNDINGS * 2.0**-24)
+NEGLIGIBLE = tl.constexpr(numerics.negligible(torch.float32))
+INFINITY = tl.constexpr(math.inf)
 
 
 @triton.jit
@@ -47,11 +51,11 @@ def _gram_tile(
 
 @triton.jit(do_not_specialize=["T"])
 def ghost_tiles(
-    a, window, g, squares, magnitudes, T, d, p, groups, a_floor, g_floor,
+    a, window, g, squares, diagonals, T, d, p, groups, a_floor, g_floor,
     AXES: tl.constexpr, CHANNELS_LAST: tl.constexpr, PRECISION: tl.constexpr,
     TILE: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
-    """The terms of ⟨AAᵀ, GGᵀ⟩, `squares [B, groups, n(n+1)/2]`, and of S, `[B, groups, n]`.
+    """The terms of ⟨AAᵀ, GGᵀ⟩, `squares [B, groups, n(n+1)/2]`, and of its diagonal, n each.
 
     One program takes one tile of the upper triangle of both Grams, which are n tiles wide.
     """
@@ -67,9 +71,9 @@ def ghost_tiles(
     g_gram = _gram_tile(g, window, sample, group, left, right, T, p, 0, 0, PRECISION, TILE, DEPTH)
     tl.store(squares + program, tl.sum(tl.sum(a_gram * g_gram, 1)) * tl.where(i == j, 1.0, 2.0))
     if i == j:
-        a_norms = tl.sqrt_rn(tl.sum(tl.where(diagonal, a_gram, 0.0), 1) + a_floor)
-        g_norms = tl.sqrt_rn(tl.sum(tl.where(diagonal, g_gram, 0.0), 1) + g_floor)
-        tl.store(magnitudes + matrix * n + i, tl.sum(tl.where(left < T, a_norms * g_norms, 0.0)))
+        a_squares = tl.sum(tl.where(diagonal, a_gram, 0.0), 1) + a_floor
+        g_squares = tl.sum(tl.where(diagonal, g_gram, 0.0), 1) + g_floor
+        tl.store(diagonals + matrix * n + i, tl.sum(tl.where(left < T, a_squares * g_squares, 0.0)))
 
 
 @triton.jit
@@ -91,16 +95,16 @@ def row_squares(
 
 
 @triton.jit(do_not_specialize=["T"])
-def magnitude_tiles(
-    a, g, magnitudes, T, d, p, a_floor, g_floor, TILE: tl.constexpr, DEPTH: tl.constexpr
+def diagonal_tiles(
+    a, g, diagonals, T, d, p, a_floor, g_floor, TILE: tl.constexpr, DEPTH: tl.constexpr
 ):
-    """The terms of S = Σₜ‖Aₜ‖‖Gₜ‖, `[B, n]`. One program takes TILE rows of one sample."""
+    """The terms of Σₜ‖Aₜ‖²‖Gₜ‖², `[B, n]`. One program takes TILE rows of one sample."""
     program = tl.program_id(0).to(tl.int64)
     n = tl.cdiv(T, TILE)
     sample, rows = program // n, program % n * TILE + tl.arange(0, TILE)
-    terms = tl.sqrt_rn(row_squares(a, sample, rows, T, d, TILE, DEPTH) + a_floor)
-    terms *= tl.sqrt_rn(row_squares(g, sample, rows, T, p, TILE, DEPTH) + g_floor)
-    tl.store(magnitudes + program, tl.sum(tl.where(rows < T, terms, 0.0)))
+    terms = row_squares(a, sample, rows, T, d, TILE, DEPTH) + a_floor
+    terms *= row_squares(g, sample, rows, T, p, TILE, DEPTH) + g_floor
+    tl.store(diagonals + program, tl.sum(tl.where(rows < T, terms, 0.0)))
 
 
 @triton.jit
@@ -113,30 +117,27 @@ def strided_total(values, count, stride):
 
 
 @triton.jit
-def with_margin(square, s, T, gram_error):
-    # Comparisons keep NaN, which tl.maximum would drop.
-    square = tl.where(square < 0, 0.0, square)
-    cancelled = s * s - CANCELLATION * T * square
-    cancelled = tl.where(cancelled < 0, 0.0, cancelled)
-    return square + BASE_MARGIN * (s * s) + gram_error * cancelled
+def marked(square, diagonal):
+    """`numerics.marked`. NaN fails every comparison."""
+    least = diagonal / CANCELLATION
+    result = tl.where(least <= square, square, tl.where(least <= NEGLIGIBLE, least, -least))
+    return tl.where((square < INFINITY) & (least < INFINITY), result, -INFINITY)
 
 
-@triton.jit(do_not_specialize=["square_terms", "magnitude_terms", "T"])
-def add_margins(squares, magnitudes, out, square_terms, magnitude_terms, T, gram_error):
-    """`numerics.with_ghost_margin` of the summed terms. One program takes one sample's group."""
-    matrix = tl.program_id(0).to(tl.int64)
-    square = strided_total(squares + matrix * square_terms, square_terms, 1)
-    s = strided_total(magnitudes + matrix * magnitude_terms, magnitude_terms, 1)
-    tl.store(out + matrix, with_margin(square, s, T, gram_error))
+@triton.jit(do_not_specialize=["square_terms", "diagonal_terms"])
+def add_and_mark(squares, diagonals, out, square_terms, diagonal_terms, slack):
+    """The marked squared norms `[B]`, from their terms. One program takes one sample."""
+    sample = tl.program_id(0).to(tl.int64)
+    square = strided_total(squares + sample * square_terms, square_terms, 1)
+    diagonal = strided_total(diagonals + sample * diagonal_terms, diagonal_terms, 1)
+    tl.store(out + sample, marked(square, diagonal / slack))
 
 
 @triton.jit
-def single_rows(
-    a, g, out, d, p, a_floor, g_floor, gram_error, DEPTH: tl.constexpr, ALIGNED: tl.constexpr
-):
-    """‖Aᵢ‖²‖Gᵢ‖² with the ghost margin, `[B]`, where T is 1. One program takes one sample."""
+def single_rows(a, g, out, d, p, a_floor, g_floor, DEPTH: tl.constexpr, ALIGNED: tl.constexpr):
+    """‖Aᵢ‖²‖Gᵢ‖² `[B]`, marked, where T is 1. One program takes one sample."""
     sample, row = tl.program_id(0).to(tl.int64), tl.arange(0, 1)
     a_square = row_squares(a, sample, row, 1, d, 1, DEPTH, ALIGNED)
     g_square = row_squares(g, sample, row, 1, p, 1, DEPTH, ALIGNED)
-    s = tl.sqrt_rn(a_square + a_floor) * tl.sqrt_rn(g_square + g_floor)
-    tl.store(out + sample + row, with_margin(a_square * g_square, s, 1, gram_error))
+    diagonal = (a_square + a_floor) * (g_square + g_floor)
+    tl.store(out + sample + row, marked(a_square * g_square, diagonal))

@@ -25,7 +25,7 @@ def _locate(d, p, TILE_P: tl.constexpr, TILE_D: tl.constexpr):
 
 
 @triton.jit
-def _weight_columns(inputs, window, AXES: tl.constexpr, CHANNELS_LAST: tl.constexpr):
+def weight_columns(inputs, window, AXES: tl.constexpr, CHANNELS_LAST: tl.constexpr):
     if AXES != 0 and CHANNELS_LAST:
         channel, tap = channel_and_tap(inputs, window, CHANNELS_LAST)
         inputs = channel * window[1] + tap
@@ -33,13 +33,30 @@ def _weight_columns(inputs, window, AXES: tl.constexpr, CHANNELS_LAST: tl.conste
 
 
 @triton.jit
-def _write(out, matrix, outputs, columns, inside, total, ADD: tl.constexpr):
+def write_tile(out, matrix, outputs, columns, inside, total, ADD: tl.constexpr):
     """`out` is `(pointer, matrix stride, output stride, input stride)`."""
     pointers = out[0] + matrix * out[1] + outputs.to(tl.int64)[:, None] * out[2]
     pointers += columns.to(tl.int64)[None, :] * out[3]
     if ADD:
         total += tl.load(pointers, inside)
     tl.store(pointers, total, inside)
+
+
+@triton.jit
+def sample_tile(
+    a, window, g, sample, group, outputs, inputs, T, d, p,
+    AXES: tl.constexpr, CHANNELS_LAST: tl.constexpr, PRECISION: tl.constexpr,
+    TILE_P: tl.constexpr, TILE_D: tl.constexpr, DEPTH: tl.constexpr,
+):  # fmt: skip
+    """One tile of one sample's gradient in one group."""
+    total = tl.zeros((TILE_P, TILE_D), tl.float32)
+    # Where a loop might not run, ptxas serialises every wgmma of the kernel.
+    for step in range(tl.maximum(tl.cdiv(T, DEPTH), 1)):
+        rows = step * DEPTH + tl.arange(0, DEPTH)
+        x = load_transposed(g, sample, group, rows, outputs, T, p)
+        y = load_tile(a, window, sample, group, rows, inputs, T, d, AXES, CHANNELS_LAST)
+        total = multiply_add(x, y, total, PRECISION)
+    return total
 
 
 @triton.jit(do_not_specialize=["T"])
@@ -53,20 +70,16 @@ def sample_tiles(
     One program computes one tile of one sample's group. `grads` and `mask` may be None.
     """
     matrix, outputs, inputs = _locate(d, p, TILE_P, TILE_D)
-    sample, group = matrix // groups, matrix % groups
-    total = tl.zeros((TILE_P, TILE_D), tl.float32)
-    # Where a loop might not run, ptxas serialises every wgmma of the kernel.
-    for step in range(tl.maximum(tl.cdiv(T, DEPTH), 1)):
-        rows = step * DEPTH + tl.arange(0, DEPTH)
-        x = load_transposed(g, sample, group, rows, outputs, T, p)
-        y = load_tile(a, window, sample, group, rows, inputs, T, d, AXES, CHANNELS_LAST)
-        total = multiply_add(x, y, total, PRECISION)
+    total = sample_tile(
+        a, window, g, matrix // groups, matrix % groups, outputs, inputs, T, d, p,
+        AXES, CHANNELS_LAST, PRECISION, TILE_P, TILE_D, DEPTH,
+    )  # fmt: skip
     if mask is not None:
         total *= load_tile(mask, None, 0, 0, outputs, inputs, p, d, 0, 0).to(tl.float32)
     if grads is not None:
         inside = (outputs < p)[:, None] & (inputs < d)[None, :]
-        columns = _weight_columns(inputs, window, AXES, CHANNELS_LAST)
-        _write(grads, matrix, outputs, columns, inside, total, False)
+        columns = weight_columns(inputs, window, AXES, CHANNELS_LAST)
+        write_tile(grads, matrix, outputs, columns, inside, total, False)
     tl.store(squares + tl.program_id(0), tl.sum(tl.sum(total * total, 1)))
 
 
@@ -100,8 +113,8 @@ def clipped_tiles(
         t = tl.where(finished, 0, t + DEPTH)
         sample += finished.to(tl.int64)
     inside = (outputs < p)[:, None] & (inputs < d)[None, :]
-    columns = _weight_columns(inputs, window, AXES, CHANNELS_LAST)
-    _write(out, matrix, outputs, columns, inside, total, ADD)
+    columns = weight_columns(inputs, window, AXES, CHANNELS_LAST)
+    write_tile(out, matrix, outputs, columns, inside, total, ADD)
 
 
 @triton.jit(do_not_specialize=["B", "T", "share"])
@@ -137,5 +150,5 @@ def clipped_packed_tiles(
         y = tl.where(factor[:, None] != 0, y.to(tl.float32), 0.0)
         total = multiply_add(x, y, total, PRECISION)
     inside = (outputs < p)[:, None] & (inputs < d)[None, :]
-    columns = _weight_columns(inputs, window, AXES, CHANNELS_LAST)
-    _write(out, matrix, outputs, columns, inside, total, ADD)
+    columns = weight_columns(inputs, window, AXES, CHANNELS_LAST)
+    write_tile(out, matrix, outputs, columns, inside, total, ADD)

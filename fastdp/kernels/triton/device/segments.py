@@ -9,12 +9,15 @@ among them and return at once if it has too few.
 import triton
 import triton.language as tl
 
-from fastdp.kernels.triton.device.norms import GRAM_RUN, row_squares, strided_total, with_margin
+from fastdp.kernels import numerics
+from fastdp.kernels.triton.device.norms import GRAM_RUN, marked, row_squares, strided_total
 from fastdp.kernels.triton.device.tiles import banded, load_tile, load_transposed, multiply_add
+
+STREAM_SLACK = tl.constexpr(numerics.STREAM_SLACK)
 
 
 @triton.jit
-def _extent(bounds, segment, T):
+def extent(bounds, segment, T):
     """Where a segment starts in `order`, and how many rows it has."""
     start = tl.load(bounds + segment)
     return start, (tl.load(bounds + segment + 1) - start).to(tl.int32) * T
@@ -45,21 +48,21 @@ def _gram_tile(
 
 @triton.jit(do_not_specialize=["T", "ghost_rows", "workers"])
 def ghost_tiles(
-    a, g, order, bounds, squares, magnitudes, T, d, p, ghost_rows, workers, a_floor, g_floor,
+    a, g, order, bounds, squares, diagonals, T, d, p, ghost_rows, workers, a_floor, g_floor,
     PRECISION: tl.constexpr, TILE: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
-    """The terms `[S, workers]` of S = Σₜ‖Aₜ‖‖Gₜ‖, and of ⟨AAᵀ, GGᵀ⟩ for the short segments.
+    """The terms `[S, workers]` of Σₜ‖Aₜ‖²‖Gₜ‖², and of ⟨AAᵀ, GGᵀ⟩ for the short segments.
 
     One program takes every `workers`-th tile of one triangle of a segment's Grams.
     """
     program = tl.program_id(0)
-    start, count = _extent(bounds, program // workers, T)
-    n, magnitude, square = tl.cdiv(count, TILE), 0.0, 0.0
+    start, count = extent(bounds, program // workers, T)
+    n, diagonal, square = tl.cdiv(count, TILE), 0.0, 0.0
     for i in range(program % workers, n, workers):
         index, rows = _locate(order, start, count, i * TILE + tl.arange(0, TILE), T)
-        terms = tl.sqrt_rn(row_squares(a, index[:, None], rows, T, d, TILE, DEPTH) + a_floor)
-        terms *= tl.sqrt_rn(row_squares(g, index[:, None], rows, T, p, TILE, DEPTH) + g_floor)
-        magnitude += tl.sum(tl.where(rows < T, terms, 0.0))
+        terms = row_squares(a, index[:, None], rows, T, d, TILE, DEPTH) + a_floor
+        terms *= row_squares(g, index[:, None], rows, T, p, TILE, DEPTH) + g_floor
+        diagonal += tl.sum(tl.where(rows < T, terms, 0.0))
     n = tl.where(count <= ghost_rows, n, 0)
     for pair in range(program % workers, n * (n + 1) // 2, workers):
         # Diagonals that wrap around meet each unordered pair of tiles once.
@@ -69,12 +72,12 @@ def ghost_tiles(
         a_gram = _gram_tile(a, left, right, T, d, PRECISION, TILE, DEPTH)
         g_gram = _gram_tile(g, left, right, T, p, PRECISION, TILE, DEPTH)
         square += tl.sum(tl.sum(a_gram * g_gram, 1)) * tl.where(i == j, 1.0, 2.0)
-    tl.store(magnitudes + program, magnitude)
+    tl.store(diagonals + program, diagonal)
     tl.store(squares + program, square)
 
 
 @triton.jit
-def _product_tile(
+def product_tile(
     a, g, order, factors, start, count, outputs, inputs, T, d, p,
     PRECISION: tl.constexpr, TILE_P: tl.constexpr, TILE_D: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
@@ -103,13 +106,13 @@ def stream_tiles(
     One program takes every `workers`-th tile of one segment's gradient.
     """
     program = tl.program_id(0)
-    start, count = _extent(bounds, program // workers, T)
+    start, count = extent(bounds, program // workers, T)
     if count > ghost_rows:
         square = 0.0
         for tile in range(program % workers, tl.cdiv(d, TILE_D) * tl.cdiv(p, TILE_P), workers):
             top, left = banded(tile, d, p, TILE_P, TILE_D)
             outputs, inputs = top + tl.arange(0, TILE_P), left + tl.arange(0, TILE_D)
-            total = _product_tile(
+            total = product_tile(
                 a, g, order, None, start, count, outputs, inputs, T, d, p,
                 PRECISION, TILE_P, TILE_D, DEPTH,
             )  # fmt: skip
@@ -118,14 +121,14 @@ def stream_tiles(
 
 
 @triton.jit(do_not_specialize=["T", "ghost_rows", "workers"])
-def add_margins(squares, magnitudes, bounds, out, T, ghost_rows, workers, gram_error):
-    """Each segment's summed terms with the margin of its route. One program takes one segment."""
+def add_and_mark(squares, diagonals, bounds, out, T, ghost_rows, workers):
+    """The marked squared norms `[S]`, from their terms. One program takes one segment."""
     segment = tl.program_id(0).to(tl.int64)
-    _, count = _extent(bounds, segment, T)
+    _, count = extent(bounds, segment, T)
     square = strided_total(squares + segment * workers, workers, 1)
-    s = strided_total(magnitudes + segment * workers, workers, 1)
-    error = tl.where(count <= ghost_rows, gram_error, 0.0)
-    tl.store(out + segment, with_margin(square, s, count, error))
+    diagonal = strided_total(diagonals + segment * workers, workers, 1)
+    slack = tl.where(count <= ghost_rows, 1.0, STREAM_SLACK)
+    tl.store(out + segment, marked(square, diagonal / slack))
 
 
 @triton.jit(do_not_specialize=["T"])
@@ -138,8 +141,8 @@ def product_tiles(
     segment = (tl.program_id(0) // tiles).to(tl.int64)
     top, left = banded(tl.program_id(0) % tiles, d, p, TILE_P, TILE_D)
     outputs, inputs = top + tl.arange(0, TILE_P), left + tl.arange(0, TILE_D)
-    start, count = _extent(bounds, segment, T)
-    total = _product_tile(
+    start, count = extent(bounds, segment, T)
+    total = product_tile(
         a, g, order, factors, start, count, outputs, inputs, T, d, p,
         PRECISION, TILE_P, TILE_D, DEPTH,
     )  # fmt: skip
