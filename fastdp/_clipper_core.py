@@ -1,5 +1,6 @@
 """What is behind a `Clipper`: it joins a model, its ranks and the engine for each backward call."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -21,6 +22,7 @@ from fastdp._engine import (
 from fastdp._engine.backward import Measured, PreparedBackward
 from fastdp._engine.clip_functions import KINDS, Bounds, ClipFunction
 from fastdp._engine.clipped_sum import ClippedSum
+from fastdp._engine.label_broadcast import BroadcastWatch
 from fastdp._engine.model_outputs import ForwardCall
 from fastdp._engine.objective import Objective
 from fastdp._engine.parameters import Member, Slot, Slots
@@ -29,7 +31,7 @@ from fastdp._engine.rows.assignment import RowAssigner
 from fastdp._engine.sample_grads.routes import ROUTES, STREAM
 from fastdp._engine.sites import autocast, contract
 from fastdp._engine.transfers import queued_to
-from fastdp._torch_compat import self_check
+from fastdp._torch_compat import nodes, self_check
 from fastdp._torch_compat.runtime import without_subclass_functions
 from fastdp.errors import FastDPError
 from fastdp.kernels.numerics import wide
@@ -114,6 +116,8 @@ class ClipperCore:
         check_model(model)
         given, self.model = model, ddp.unwrapped(model)
         scale = positive("loss_scale", settings.loss_scale)
+        if not 1e-18 <= scale <= 1e18:
+            raise ValueError(f"loss_scale must lie between 1e-18 and 1e18, not {scale:g}")
         _one_of("clipping", settings.clipping, KINDS)
         self._schedule = _SCHEDULES[_one_of("schedule", settings.schedule, tuple(_SCHEDULES))]
         self._loss_reduction = _one_of("loss_reduction", settings.loss_reduction, ("mean", "sum"))
@@ -135,7 +139,7 @@ class ClipperCore:
             self.topology = ddp.Replicated(given, ClippedSum(*parts), self.clip_function)
         self.sum = self.topology.sum
         self.measured: Measured | None = None
-        self._assigner = RowAssigner()
+        self._assigner, self._broadcasts = RowAssigner(), BroadcastWatch()
         self._was_replaced = False
 
         convert(self.model)
@@ -150,7 +154,7 @@ class ClipperCore:
     def remove(self) -> None:
         """Undoes all that this object has done to the model and to the process."""
         if self.sum.is_attached:
-            self.sum.is_attached = False
+            self.sum.is_attached, self.sum.keeper = False, None
             self._attachment.remove()
             if self._pipeline_guard is not None:
                 self._pipeline_guard.remove()
@@ -231,6 +235,11 @@ class ClipperCore:
         owners: Tensor | None = None,
     ) -> None:
         self_check.check_backward_engine()
+        objective.check_seed()
+        calls = model_outputs.calls_behind(objective.root)
+        spread = {node for call in calls for node in call.spread_labels}
+        seen_from = max((call.last_node for call in calls), default=math.inf)
+        self._broadcasts.refuse(objective.root, objective.samples, spread, seen_from)
         attachment = self._attachment
         if attachment.interceptor.needed_in_backward:
             objective.recomputation = attachment.interceptor
@@ -296,8 +305,8 @@ class ClipperCore:
             inputs, outputs = tensors_in(*args, *kwargs.values()), tensors_in(output)
             input_marks.mark_lone_input(inputs)
             batch = scalar_loss.batch_of(inputs, outputs)
-            call = ForwardCall(
-                batch, self.scalar_backward, self._attachment.interceptor.run_in_loss
-            )
+            run = self._attachment.interceptor.run_in_loss
+            last = max((nodes.creation_order(x.grad_fn) for x in outputs if x.grad_fn), default=-1)
+            call = ForwardCall(batch, self.scalar_backward, run, self._broadcasts, last)
             model_outputs.mark(outputs, frozenset([call]))
             model_outputs.note_frozen(outputs, frozenset([call]))

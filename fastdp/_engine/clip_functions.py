@@ -100,5 +100,7 @@ class ClipFunction:
         bound, scale = self.bound * group.share, self.scale
         factors, norms = ops.clip_factors(squares, bound * scale)
         if self.kind == AUTOMATIC:
+            if bound * max(scale, 1 / _STABILITY) > torch.finfo(norms.dtype).max:
+                raise ValueError(f"max_grad_norm is {bound:g}, too large for automatic clipping")
             factors = torch.where(factors > 0, bound * scale / (norms + _STABILITY * scale), 0)
         return (factors, norms) if scale == 1 else (factors / scale, norms / scale)

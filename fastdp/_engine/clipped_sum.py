@@ -18,6 +18,7 @@ from fastdp._engine.phases import Phases
 from fastdp._engine.sample_grads import list_ops
 from fastdp._engine.sample_grads.base import SampleGrad
 from fastdp._engine.sites import autocast
+from fastdp._torch_compat.runtime import below_autograd
 from fastdp._torch_compat.tensors import foreach_copy_
 from fastdp.errors import FastDPError
 from fastdp.kernels.numerics import wide
@@ -54,6 +55,8 @@ class ClippedSum:
         refresh: Checks the model as it is now, and brings `slots` up to date.
         is_attached: False once the clipper has been removed.
         is_being_applied: True while an optimizer steps on the sum that it has added noise to.
+        is_unreleased: True from a backward call until its sum has had noise.
+        keeper: What must account every step, if anything must. It lives as long as the model.
     """
 
     def __init__(
@@ -62,6 +65,8 @@ class ClippedSum:
         self.slots, self.phases, self.refresh = slots, phases, refresh
         self.hooks = BackwardHooks()
         self.is_attached, self.is_being_applied = True, False
+        self.is_unreleased = False
+        self.keeper: object = None
         self._clip_function = clip_function
         # The largest bound of any backward call since the last release.
         self._largest_bound = 0.0
@@ -106,6 +111,13 @@ class ClippedSum:
                 )
         self._invalid.clear()
 
+    def require_released(self, reason: str) -> None:
+        """Raises if `.grad` still holds a sum that has had no noise."""
+        if self.is_unreleased:
+            self.invalidate(reason)
+            self.is_unreleased = False
+        self.check()
+
     def set_aside(self) -> PartialSum:
         """Takes the sum out of `.grad`, where `zero_grad()` would clear it, and returns it."""
         self.check()
@@ -116,6 +128,7 @@ class ClippedSum:
 
     def restore(self, taken: PartialSum) -> None:
         """Puts back what `set_aside` returned."""
+        self.is_unreleased |= bool(taken.grads)
         self._largest_bound = max(self._largest_bound, taken.sensitivity)
         for slot, grad in taken.grads.items():
             slot.stored.grad = grad
@@ -138,13 +151,15 @@ class ClippedSum:
                 if total is None:
                     total = torch.zeros_like(slot.local, dtype=wide(slot.stored.dtype))
                 totals[slot] = total
-            add_noise(totals)
+            with below_autograd():
+                add_noise(totals)
             self.publish(totals, final=True)
-        self._largest_bound = 0.0
         for slot in self.slots:
             if not slot.stored.requires_grad:
                 # A sum from before it was frozen has no noise, and the optimizer would apply it.
                 slot.stored.grad = None
+        self.is_unreleased = False
+        self._largest_bound = 0.0
 
     def apply(self, update: Callable[[], object]) -> None:
         """Runs `update`, which changes the weights by the released sum."""
@@ -159,7 +174,9 @@ class ClippedSum:
 
     def begin_batch(self, samples: int) -> None:
         """Call it before a batch adds anything. A hook may refuse the batch."""
+        self.is_being_applied = False  # Ctrl-C can leave it set.
         self.hooks.before_writing(samples)
+        self.is_unreleased = True
         if not self._has_optimizer and self._is_empty():
             self._largest_bound = 0.0  # Such as that of a trial run, which has been cleared.
         self._largest_bound = self.sensitivity

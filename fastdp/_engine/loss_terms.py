@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fastdp._engine.graph import Edge, behind, is_site_node
 from fastdp._engine.sites import broadcast
-from fastdp._torch_compat import nodes
+from fastdp._torch_compat import nodes, saved_values
 from fastdp._torch_compat.node_families import Family, family_of
 from fastdp.errors import FastDPError
 
@@ -23,7 +23,8 @@ def refusal(cause: str) -> FastDPError:
     """The error for a scalar loss that cannot be clipped."""
     return FastDPError(
         f"loss.backward() cannot clip this loss exactly: {cause}. Compute one loss per sample "
-        "(reduction='none') and call clipper.backward(losses)."
+        "(reduction='none') and call clipper.backward(losses), which under a PrivacyEngine is "
+        "optimizer.clipper.backward(losses)."
     )
 
 
@@ -93,10 +94,38 @@ def _check_rows_not_picked(reduction: Any, rows: int) -> None:
     behind([(reduction, False)], follow)
 
 
-def _check_reduction(
-    node: Any, divisors: tuple[Any, ...], samples: int, loss_reduction: str
-) -> None:
-    """Refuses a node that is not the mean or sum over samples that `loss_reduction` says."""
+class _Quotient(NamedTuple):
+    """A division of a scalar on the way from the terms to the loss."""
+
+    node: Any
+    divisor: Any
+
+
+Quotients = tuple[_Quotient, ...]
+
+
+def _check_constant(quotients: Quotients) -> None:
+    if not all(_is_python_number(quotient.divisor) for quotient in quotients):
+        raise refusal("it is divided by a tensor, such as a count of valid tokens")
+
+
+def count_of(node: Any, samples: int) -> float:
+    """What one of `Terms.counting` divides by."""
+    operation = nodes.operation(node)
+    if operation == nodes.DIVIDE:
+        return float(nodes.saved_operand(node, 1))
+    if operation == nodes.MEAN:
+        return math.prod(input_shapes(node)[0])
+    if operation in nodes.NLL_LOSSES:
+        return _valid_tokens(node, samples) or 0
+    return saved_values.loss_terms(node)
+
+
+def _check_reduction(node: Any, quotients: Quotients, samples: int, loss_reduction: str) -> Any:
+    """Refuses a node that is not the mean or sum over samples that `loss_reduction` says.
+
+    Returns the node that divides by their count, which is None for a sum.
+    """
     kind = nodes.reduction_of(node)
     if kind is None:
         raise refusal(f"{nodes.operation(node)} reduces it to a scalar, and not a mean or a sum")
@@ -106,25 +135,27 @@ def _check_reduction(
             f"it reduces terms of shape {shapes} that do not split into {samples} samples"
         )
     _check_rows_not_picked(node, shapes[0][0])
+    counting = None
     if kind == "mean":
         _check_mean_divisor(node, samples)
+        counting = node
     else:
         # A sum that is divided by the number of its samples or terms is a mean. A tensor may be a
         # count of valid terms, which will do only if each sample has as many.
         shape, terms = shapes[0], math.prod(shapes[0])
         counts = {samples, shape[0], terms, math.prod(shape[:1] + shape[2:])}
-        is_nll = divisors and nodes.operation(node) in nodes.NLL_LOSSES
+        is_nll = quotients and nodes.operation(node) in nodes.NLL_LOSSES
         valid = {_valid_tokens(node, samples) if is_nll else terms}
-        for i, divisor in reversed(list(enumerate(divisors))):
+        for i, (quotient, divisor) in reversed(list(enumerate(quotients))):
             if float(divisor) in (counts | valid if _is_python_number(divisor) else valid):
-                kind, divisors = "mean", divisors[:i] + divisors[i + 1 :]
+                kind, counting, quotients = "mean", quotient, quotients[:i] + quotients[i + 1 :]
                 break
-    if not all(map(_is_python_number, divisors)):
-        raise refusal("it is divided by a tensor, such as a count of valid tokens")
+    _check_constant(quotients)
     if kind == "mean":
         _check_no_selection(node)
     if kind != loss_reduction:
         raise refusal(f"it is a {kind} over samples, but loss_reduction={loss_reduction!r}")
+    return counting
 
 
 def _only_adds(node: Any) -> bool:
@@ -133,12 +164,12 @@ def _only_adds(node: Any) -> bool:
     return joins or nodes.operation(node) in (nodes.MEAN, nodes.SUM)
 
 
-def _with_divisor(node: Any, divisors: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Refuses a step between scalars that is not linear, and adds its divisor if it has one."""
+def _with_quotient(node: Any, quotients: Quotients) -> Quotients:
+    """Refuses a step between scalars that is not linear, and adds it if it is a division."""
     operation, one_input = nodes.operation(node), len(input_shapes(node)) == 1
     first = node.next_functions[0][0] if one_input else None
     if operation == nodes.DIVIDE and one_input and first is not None:
-        return (*divisors, nodes.saved_operand(node, 1))
+        return (*quotients, _Quotient(node, nodes.saved_operand(node, 1)))
     if operation == nodes.MULTIPLY and one_input:
         if not _is_python_number(nodes.saved_operand(node, 0 if first is None else 1)):
             raise refusal(
@@ -147,7 +178,7 @@ def _with_divisor(node: Any, divisors: tuple[Any, ...]) -> tuple[Any, ...]:
             )
     elif operation not in nodes.LINEAR and not _only_adds(node):
         raise refusal(f"{operation} is applied after the samples have been added up")
-    return divisors
+    return quotients
 
 
 _PENALTIES = {
@@ -181,6 +212,7 @@ class Terms(NamedTuple):
     reductions: set[Any]  # The nodes that turn per-sample terms into scalars.
     common: set[Any]  # The sites where a term of parameters alone is added.
     closed_stacks: set[Any]  # The stacks of scalars that were taken for the samples' losses.
+    counting: set[Any]  # The nodes that divide by a multiple of the number of samples.
 
 
 def _is_stack_of_scalars(edge: Edge) -> bool:
@@ -193,10 +225,12 @@ def find_terms(loss: Tensor, samples: int, loss_reduction: str, *, opens_stacks:
 
     With `opens_stacks`, a stack of scalars holds terms of the whole batch, and else one a sample.
     """
-    found = Terms(set(), set(), set())
+    found = Terms(set(), set(), set(), set())
+    # For each way from the loss to a term: the divisions that are taken for constants.
+    constants: set[Any] = set()
 
-    def follow(state: tuple[Any, tuple[Any, ...]]) -> list[Edge]:
-        node, divisors = state
+    def follow(state: tuple[Any, Quotients]) -> list[Edge]:
+        node, quotients = state
         edges = [edge for edge in node.next_functions if edge[0] is not None]
         if type(node) is nodes.node_type(broadcast.Expansion):
             if loss_reduction != "mean":
@@ -204,8 +238,8 @@ def find_terms(loss: Tensor, samples: int, loss_reduction: str, *, opens_stacks:
                     "it is a sum over samples with a term of parameters alone, whose share for "
                     "each sample would depend on the batch's size"
                 )
-            if not all(map(_is_python_number, divisors)):
-                raise refusal("it is divided by a tensor, such as a count of valid tokens")
+            _check_constant(quotients)
+            constants.update(quotient.node for quotient in quotients)
             _check_of_parameters_alone(node)
             found.common.add(node)
             return []
@@ -216,11 +250,18 @@ def find_terms(loss: Tensor, samples: int, loss_reduction: str, *, opens_stacks:
             found.closed_stacks.add(edges[0][0])
             adds_stack = False
         if not adds_stack and any(math.prod(shape) != 1 for shape in input_shapes(node)):
-            _check_reduction(node, divisors, samples, loss_reduction)
+            counting = _check_reduction(node, quotients, samples, loss_reduction)
+            found.counting.update([] if counting is None else [counting])
+            constants.update(one.node for one in quotients if one.node is not counting)
             found.reductions.add(node)
             return []
-        divisors = _with_divisor(node, divisors)
-        return [((child, divisors), i) for child, i in edges]
+        quotients = _with_quotient(node, quotients)
+        return [((child, quotients), i) for child, i in edges]
 
     behind([(loss.grad_fn, ())], follow)
+    if constants & found.counting:
+        raise refusal(
+            "the division that averages a sum over samples also divides another term, whose "
+            "weight would depend on the batch's size"
+        )
     return found

@@ -13,8 +13,10 @@ from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from fastdp._containers import tensors_in
+from fastdp._engine.label_broadcast import BroadcastWatch
 from fastdp._engine.loss_terms import refusal
 from fastdp._engine.scalar_loss import Batch
+from fastdp._torch_compat.nodes import creation_order
 from fastdp._torch_compat.runtime import without_subclass_functions
 
 
@@ -27,6 +29,10 @@ class ForwardCall:
     backward: Callable[[Tensor, frozenset["ForwardCall"], dict[str, Any]], bool]
     # Runs a torch function, with sites for the parameters that the loss uses.
     run: Callable[[Any, Any, dict[str, Any]], Any]
+    broadcasts: BroadcastWatch
+    last_node: int  # The creation order of the last node that the model made.
+    # The nodes where a loss has broadcast samples against samples, by their creation order.
+    spread_labels: tuple[int, ...] = ()
     # Whether a scalar loss that follows from it has been added to the clipped sum.
     was_clipped: bool = False
 
@@ -78,9 +84,16 @@ class ModelOutput(Tensor):
                     raise refusal("it is several tensors")
                 return None if _backward(loss, kwargs) else func(*args, **kwargs)
             calls: frozenset[ForwardCall] = frozenset()
-            for source in tensors_in(*args, *kwargs.values()):
+            sources = tensors_in(*args, *kwargs.values())
+            for source in sources:
                 calls = calls.union(source.__dict__.get("_calls", ()))
-            result = next(iter(calls)).run(func, args, kwargs) if calls else func(*args, **kwargs)
+            if not calls:
+                result = func(*args, **kwargs)
+            else:
+                call = next(iter(calls))
+                result, samples = call.run(func, args, kwargs), call.batch.samples or 0
+                if sources[1:] and call.broadcasts.spreads_labels(func, sources, result, samples):
+                    call.spread_labels += (creation_order(result.grad_fn),)
             mark(tensors_in(args[0] if func is Tensor.__setitem__ else result), calls)
             return result
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastdp._engine import graph, input_marks, refusals
+from fastdp._engine import graph, input_marks, overwrites, refusals
 from fastdp._engine.parameters import Slot, Slots
 from fastdp._engine.sites import contract
 from fastdp._engine.streams import CallerStreams, OnCallerStreams
@@ -29,12 +29,9 @@ class Objective:
     retains_graph = False
 
     def __init__(self, root: Tensor, samples: int, seed: float, slots: Slots) -> None:
-        if seed > torch.finfo(root.dtype).max:
-            raise ValueError(
-                f"The losses are {root.dtype}, which cannot hold a scale of {seed:g}: compute "
-                "them in float32, or lower loss_scale."
-            )
         self.root, self.samples, self.seed, self._channel = root, samples, seed, slots.channel
+        # What the backward pass starts from. A subclass may bring in a part of `seed` later.
+        self.root_seed = seed
         self.survey = graph.survey(root)
         # The slots of the parameters that the losses depend on, by the parameter's id.
         self.reached = {id(leaf): slot for leaf in self.survey.leaves if (slot := slots.get(leaf))}
@@ -64,6 +61,18 @@ class Objective:
         """The error for a parameter that gets an ordinary gradient."""
         slot = self.slot(parameter)
         return refusals.stray(slot, self.root, self.why_unwatched(slot))
+
+    def check_seed(self) -> None:
+        """Refuses losses whose dtype cannot hold the loss scale."""
+        if self.root_seed > torch.finfo(self.root.dtype).max:
+            raise ValueError(
+                f"The losses are {self.root.dtype}, which cannot hold a scale of "
+                f"{self.root_seed:g}: compute them in float32, or lower loss_scale."
+            )
+
+    def shared_out(self, grad: Tensor) -> Tensor:
+        """Each sample's equal share `[B]` of the gradient at one of `common_terms`."""
+        return (grad / round(self.samples * self.root_seed / self.seed)).expand(self.samples)
 
     def check_leaves(self, known_inputs: Collection[Hashable]) -> None:
         """Refuses a trainable tensor that is neither the model's nor sample data."""
@@ -104,18 +113,21 @@ class Objective:
         leaves: Sequence[Tensor] | None = None,
     ) -> None:
         """Runs one pass, for the samples that are True in `only`, as far as `leaves` need."""
-        seeds = torch.full_like(self.root, self.seed)
+        seeds = torch.full_like(self.root, self.root_seed)
         if only is not None:
             seeds = seeds * only.to(seeds.device).view_as(seeds)
         inputs = tuple(self.survey.leaves if leaves is None else leaves)
         if self.streams is not None:
             receiver = OnCallerStreams(receiver, self.streams)
+        shields = overwrites.shield(self.survey.opaque)
         contract.receivers[self._channel] = receiver
         try:
             with self.recomputation:
                 grads = run_backward([self.root], [seeds], inputs, retain_graph=not receiver.last)
         finally:
             del contract.receivers[self._channel]
+            for hook in shields:
+                hook.remove()
         self.input_grads = [
             (leaf, grad)
             for leaf, grad in zip(inputs, grads, strict=True)

@@ -128,8 +128,9 @@ class _Guard:
             raise FastDPError(
                 f"A backward pass that fastdp cannot clip reached parameter {self.name!r}. "
                 "loss.backward() clips only a loss computed from what the uncompiled model(...) "
-                "returned. Use clipper.backward(losses) with one loss per sample, or call "
-                "clipper.remove() for ordinary gradients."
+                "returned. Use clipper.backward(losses) with one loss per sample, which under a "
+                "PrivacyEngine is optimizer.clipper.backward(losses), or call clipper.remove() for "
+                "ordinary gradients."
             )
         contract.receivers[self.channel].arrive(self.parameter_id, grad)
 

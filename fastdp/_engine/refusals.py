@@ -14,7 +14,8 @@ from fastdp.errors import FastDPError
 MIXED_LATER = (
     "a row has a gradient from more than one sample's loss. Something between that layer and the "
     "losses mixes samples, as batch statistics or a contrastive loss do. Each loss must depend on "
-    "its own sample alone. If a mask keeps packed samples apart, pass owners= to clipper.backward."
+    "its own sample alone. If a mask keeps packed samples apart, pass owners= to clipper.backward, "
+    "which under a PrivacyEngine is optimizer.clipper.backward."
 )
 REORDERED = (
     "the rows are not in the order of the losses, so each loss has another sample's input. That "

@@ -1,14 +1,14 @@
 """A scalar `loss.backward()`, whose samples are the first axis of the model's input."""
 
-import functools
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
-from fastdp._engine import graph
+from fastdp._engine import exact_means, graph
 from fastdp._engine.input_marks import is_broadcast
-from fastdp._engine.loss_terms import find_terms, input_shapes, refusal
+from fastdp._engine.loss_terms import Terms, count_of, find_terms, input_shapes, refusal
 from fastdp._engine.objective import Objective
 from fastdp._engine.parameters import Slots
 from fastdp._engine.rows.layouts import SILENT, Regular
@@ -43,6 +43,8 @@ def batch_of(inputs: list[Tensor], outputs: list[Tensor]) -> Batch:
             if not confirmed:
                 return Batch(None)
             first = confirmed[0]
+    if first.layout is not torch.strided:
+        return Batch(first.shape[0])
     base = base_of(first)
     if base is None or base.shape[1:] != first.shape[1:]:
         return Batch(first.shape[0], first.is_contiguous())
@@ -62,18 +64,31 @@ class ScalarObjective(Objective):
     reductions: Collection[Any] = ()
     # Whether the model's input lies in memory sample after sample.
     is_stored_by_sample = False
+    # In 16 bits: the nodes that average over samples, with hooks that leave the samples out.
+    _undoing: Sequence[tuple[Any, Callable[..., Any]]] = ()
 
     def find_terms(self, loss_reduction: str, calls: int) -> None:
         """Finds the reductions over samples, or refuses the loss of that many forward calls."""
-        find = functools.partial(find_terms, self.root, self.samples, loss_reduction)
+        terms = self._terms_of(loss_reduction, calls)
+        if terms.counting and exact_means.has_16_bits(self.survey):
+            self.root_seed = self.seed / self.samples
+            shares = {node: count_of(node, self.samples) / self.samples for node in terms.counting}
+            self._undoing = [(n, exact_means.dividing_by(s, n)) for n, s in shares.items()]
+
+    def _terms_of(self, loss_reduction: str, calls: int) -> Terms:
+        def find(*, opens_stacks: bool) -> Terms:
+            terms = find_terms(self.root, self.samples, loss_reduction, opens_stacks=opens_stacks)
+            self.reductions, self.common_terms = terms.reductions, terms.common
+            return terms
+
         try:
-            self.reductions, self.common_terms, stacks = find(opens_stacks=False)
+            terms = find(opens_stacks=False)
         except FastDPError:
             pass
         else:
-            if not stacks or (calls == 1 and self._has_a_scalar_for_each_sample()):
-                return
-        self.reductions, self.common_terms, _ = find(opens_stacks=True)
+            if not terms.closed_stacks or (calls == 1 and self._has_a_scalar_for_each_sample()):
+                return terms
+        return find(opens_stacks=True)
 
     def _has_a_scalar_for_each_sample(self) -> bool:
         """Whether a stack holds the samples' losses, and not as many terms of the whole batch."""
@@ -140,10 +155,8 @@ class ScalarObjective(Objective):
         only: Tensor | None = None,
         leaves: Sequence[Tensor] | None = None,
     ) -> None:
-        if only is None:
-            return super().backward(receiver, leaves=leaves)
-
         def switch_off(grads: tuple[Tensor | None, ...], _: Any) -> tuple[Tensor | None, ...]:
+            assert only is not None
             return tuple(
                 None
                 if grad is None
@@ -151,7 +164,9 @@ class ScalarObjective(Objective):
                 for grad in grads
             )
 
-        hooks = [node.register_hook(switch_off) for node in self.reductions]
+        hooks = [node.register_hook(hook) for node, hook in self._undoing]
+        if only is not None:
+            hooks += [node.register_hook(switch_off) for node in self.reductions]
         try:
             super().backward(receiver, leaves=leaves)
         finally:

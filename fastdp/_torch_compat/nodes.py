@@ -17,7 +17,7 @@ from fastdp._torch_compat.lookup import private
 LEAF = private("torch._C._functions.AccumulateGrad")
 
 TRANSPOSE, INDEX, MASKED_SELECT = "T", "Index", "MaskedSelect"
-MEAN, SUM, MULTIPLY, DIVIDE = "Mean", "Sum", "Mul", "Div"
+MEAN, SUM, MULTIPLY, DIVIDE, SUBTRACT = "Mean", "Sum", "Mul", "Div", "Sub"
 NLL_LOSSES = {"NllLoss", "NllLoss2D"}
 # With two operands these are element-wise, and with one they are reductions.
 EXTREMA = {"Max", "Min"}

@@ -2,13 +2,15 @@
 
 import functools
 import inspect
+import re
 from collections.abc import Callable, Hashable
 from operator import attrgetter
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from fastdp._torch_compat import lookup
+from fastdp._torch_compat import lookup, nodes
 
 # All the settings that may be read, so that `settings_reader` leaves none out.
 _SETTINGS = {
@@ -75,11 +77,44 @@ def indices(node: Any) -> tuple[Tensor | None, ...]:
     return _read(node, "_saved_indices")
 
 
+def has_packed_tensors(node: Any) -> bool:
+    """Whether a hook has packed what a custom function saved."""
+    return any(saved.unpack_hook for saved in getattr(node, "_raw_saved_tensors", ()))
+
+
 def function_tensors(node: Any) -> list[Tensor]:
     """What a custom function has saved, if that is at hand."""
-    if any(saved.unpack_hook for saved in getattr(node, "_raw_saved_tensors", ())):
+    if has_packed_tensors(node):
         return []
     return [saved for saved in getattr(node, "saved_tensors", ()) if saved is not None]
+
+
+def _loss_call(node: Any) -> tuple[Any, dict[str, Any]]:
+    """The ATen operator behind the node of a loss function, and what it was called with."""
+    name = re.sub("(?<=[a-z1])(?=[A-Z])", "_", nodes.operation(node)).lower()
+    operator = lookup.private(f"torch.ops.aten.{name}.default")
+    names = [argument.name for argument in operator._schema.arguments]
+    return operator, {name: _signed(_read(node, f"_saved_{name}")) for name in names}
+
+
+def loss_terms(node: Any) -> int:
+    """How many terms the node of a loss function reduces."""
+    operator, arguments = _loss_call(node)
+    on_meta = {k: v.to("meta") if isinstance(v, Tensor) else v for k, v in arguments.items()}
+    return operator(*{**on_meta, "reduction": 0}.values()).numel()
+
+
+def summed_loss(node: Any) -> tuple[Tensor, list[Tensor]]:
+    """Computes a loss function again as a sum. Also returns its leaf for each edge of `node`."""
+    operator, arguments = _loss_call(node)
+    values: list[Any] = [2 if name == "reduction" else value for name, value in arguments.items()]
+    values = [value.detach() if isinstance(value, Tensor) else value for value in values]
+    leaves = [
+        value.requires_grad_(child is not None)
+        for value, (child, _) in zip(values, node.next_functions, strict=False)
+    ]
+    with torch.enable_grad(), torch.autocast(leaves[0].device.type, enabled=False):
+        return operator(*values), leaves
 
 
 def _enclosed(function: Any, name: str) -> Any:

@@ -1,5 +1,6 @@
 """Everything that a clipper adds to a model, so that it can be taken off again."""
 
+import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from fastdp._containers import tensors_in
 from fastdp._engine.interception.mode import Interceptor
 from fastdp._engine.interception.scope import CompiledScope, innermost_scope
 from fastdp._engine.sites.ports import Port
@@ -18,6 +20,11 @@ from fastdp.nn.layers import DPLayer, Embedding
 
 # A module answers to one clipper. The hooks on the model keep an attachment alive.
 _attachments: weakref.WeakValueDictionary[int, "Attachment"] = weakref.WeakValueDictionary()
+
+_EMPTY_BATCH = (
+    "The model was given an empty batch, as Poisson sampling draws at times, and cannot take one. "
+    "Pass pad_empty=True to PoissonLoader or make_private."
+)
 
 
 class ModuleHook:
@@ -101,6 +108,7 @@ class Attachment:
         self._outermost: nn.Module | None = None
         # Frozen parameters outside DP layers, which may be unfrozen while interception is off.
         self._loose: list[Tensor] = []
+        self._has_empty_input = False
         self.start_intercepting()
 
     @property
@@ -163,7 +171,11 @@ class Attachment:
     def _before_model(self, model: nn.Module, args: Any, kwargs: Any) -> None:
         _enter_scope(model)
         # What torch.compile returns would be compiled again whenever the interceptor came or went.
-        if is_being_compiled() or not torch.is_grad_enabled() or is_compile_wrapper(model):
+        if is_being_compiled() or is_compile_wrapper(model):
+            return
+        inputs = tensors_in(*args, *kwargs.values())
+        self._has_empty_input = bool(inputs) and inputs[0].shape[:1] == (0,)
+        if not torch.is_grad_enabled():
             return
         if self.interceptor.needed or any([parameter.requires_grad for parameter in self._loose]):
             self.start_intercepting()
@@ -198,6 +210,11 @@ class Attachment:
 
     def _after_model(self, model: nn.Module, *call: Any) -> None:
         self._after(model)
-        # After an exception it is not given the keyword arguments.
+        # After an exception the output is None, and older torch gives no keyword arguments.
         if len(call) == 3:
             self._after_forward(model, *call)
+        if call[-1] is None and self._has_empty_input:
+            self._has_empty_input, error = False, sys.exc_info()[1]
+            # The error keeps its class, which the caller may be catching.
+            if error is not None and len(error.args) == 1 and isinstance(error.args[0], str):
+                error.args = (f"{error.args[0]}\n{_EMPTY_BATCH}",)

@@ -52,6 +52,19 @@ def _fake_quantize(module: Any) -> str | None:
     return None
 
 
+def _int8(module: Any) -> str | None:
+    if module.state.threshold > 0:
+        return (
+            "LLM.int8 picks its outlier columns over the whole batch, so one sample changes the "
+            "others' outputs. Load the model in NF4 (load_in_4bit), or set llm_int8_threshold=0."
+        )
+    return None
+
+
+_DYNAMIC_QUANTIZATION = (
+    "Dynamic quantization takes its scale from the whole batch, so one sample changes the others' "
+    "outputs. Quantize the weights alone, as NF4 does."
+)
 _WRAPPERS = {
     "DataParallel": "DataParallel is not supported. Use DistributedDataParallel.",
     "FullyShardedDataParallel": "FSDP1 is not supported. Use torch.distributed.fsdp.fully_shard.",
@@ -69,6 +82,10 @@ def _find_check(kind: type) -> Callable[[Any], str | None] | None:
     names = {base.__name__ for base in kind.__mro__}
     if "FakeQuantizeBase" in names:
         return _fake_quantize
+    if "Linear8bitLt" in names and kind.__module__.partition(".")[0] != "peft":
+        return _int8
+    if any(".quantized.dynamic." in base.__module__ for base in kind.__mro__):
+        return lambda module: _DYNAMIC_QUANTIZATION
     if refused := names & _WRAPPERS.keys():
         return lambda module: _WRAPPERS[min(refused)]
     return next((check for base, check in _WRITERS if issubclass(kind, base)), None)

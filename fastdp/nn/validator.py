@@ -1,6 +1,7 @@
 """Lists what a `Clipper` would refuse on sight, and repairs what can be repaired."""
 
 import math
+import warnings
 from collections import OrderedDict
 from typing import Any
 
@@ -17,6 +18,7 @@ from fastdp._torch_compat.modules import (
 from fastdp.errors import FastDPError
 from fastdp.nn.convert import check_model
 from fastdp.nn.copies import copy_model
+from fastdp.nn.frozen_norm import FrozenBatchNorm
 from fastdp.nn.inspection import forward_check, inspect_model
 
 _INSTANCE_NORMS = {
@@ -61,38 +63,56 @@ class ModuleValidator:
 
     @classmethod
     def fix(
-        cls, module: nn.Module, *, replace_bn_with_in: bool = False, num_groups: int | None = None
+        cls,
+        module: nn.Module,
+        *,
+        replace_bn_with_in: bool = False,
+        num_groups: int | None = None,
+        freeze_statistics: bool = False,
     ) -> nn.Module:
         """Returns a repaired copy, so make the optimizer afterwards.
 
         BatchNorm becomes GroupNorm with the same weight and bias, unless it is frozen and in eval
         mode. InstanceNorm loses its running statistics, and an embedding its `max_norm` and
-        `scale_grad_by_freq`.
+        `scale_grad_by_freq`. It warns if a BatchNorm had learned statistics, which that loses.
 
         Args:
             module: The model.
             replace_bn_with_in: Replaces BatchNorm with InstanceNorm instead.
             num_groups: By default gcd(32, channels), and 1 for `BatchNorm1d`.
+            freeze_statistics: Has each BatchNorm keep its running statistics instead, also in
+                training, so that a pretrained model computes what it did. They must be public.
 
         Raises:
             FastDPError: If a subclass of BatchNorm computes what a replacement would lose.
         """
         check_model(module)
+        if freeze_statistics and (replace_bn_with_in or num_groups is not None):
+            raise ValueError("freeze_statistics excludes replace_bn_with_in and num_groups")
         if num_groups is not None:
             if replace_bn_with_in:
                 raise ValueError("replace_bn_with_in and num_groups exclude each other")
             if not isinstance(num_groups, int) or num_groups < 1:
                 raise ValueError(f"num_groups must be a positive integer, not {num_groups!r}")
         module = copy_model(module)
-        new: dict[nn.Module | None, nn.Module] = {}
+        new: dict[Any, nn.Module] = {}
         for name, part in module.named_modules():
             if isinstance(part, BatchNorm) and not _is_frozen(name, part):
-                new[part] = _replacement(name, part, replace_bn_with_in, num_groups)
+                new[part] = _replacement(
+                    name, part, replace_bn_with_in, num_groups, freeze_statistics
+                )
             elif isinstance(part, InstanceNorm):
                 part.track_running_stats = False
                 part.running_mean = part.running_var = part.num_batches_tracked = None
             elif isinstance(part, nn.Embedding | nn.EmbeddingBag):
                 _fix_embedding(part)
+        if not freeze_statistics and any(map(_has_learned, new)):
+            warnings.warn(
+                "ModuleValidator.fix has dropped the statistics that this model's BatchNorm layers "
+                "had learned, so a pretrained model no longer computes its features. To keep "
+                "them, pass freeze_statistics=True.",
+                stacklevel=2,
+            )
         for parent in list(module.modules()):
             for key, child in own_children(parent).items():
                 if child in new:
@@ -122,6 +142,13 @@ def _is_frozen(name: str, norm: BatchNorm) -> bool:
     return norm.affine and not trainable and not _refusal(name, norm)
 
 
+def _has_learned(norm: BatchNorm) -> bool:
+    mean, variance = norm.running_mean, norm.running_var
+    if mean is None or variance is None or mean.is_meta:
+        return False
+    return bool(mean.any() or (variance != 1).any())
+
+
 def _fix_embedding(table: nn.Embedding | nn.EmbeddingBag) -> None:
     if table.max_norm is not None:
         # Done for all rows at once, it keeps the outputs and tells nothing about the data.
@@ -130,7 +157,9 @@ def _fix_embedding(table: nn.Embedding | nn.EmbeddingBag) -> None:
     table.max_norm, table.scale_grad_by_freq = None, False
 
 
-def _replacement(name: str, old: BatchNorm, instance_norm: bool, groups: int | None) -> nn.Module:
+def _replacement(
+    name: str, old: BatchNorm, instance_norm: bool, groups: int | None, frozen: bool
+) -> nn.Module:
     subject = f"{f'Module {name!r}' if name else 'The model'} ({type(old).__name__})"
     if isinstance(old, nn.modules.lazy.LazyModuleMixin):
         raise FastDPError(f"{subject} has no size yet. Run the model once on public data first.")
@@ -145,7 +174,11 @@ def _replacement(name: str, old: BatchNorm, instance_norm: bool, groups: int | N
 
     channels = old.num_features
     new: nn.Module
-    if instance_norm:
+    if frozen:
+        if old.running_mean is None:
+            raise FastDPError(f"{subject} has no running statistics to freeze. Use GroupNorm.")
+        new = FrozenBatchNorm(old)
+    elif instance_norm:
         kinds = [kind for base, kind in _INSTANCE_NORMS.items() if isinstance(old, base)]
         if not kinds:
             raise FastDPError(f"{subject} has no InstanceNorm of its kind. Use GroupNorm.")

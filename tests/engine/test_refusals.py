@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import fastdp
-from tests.truth import Lambda, wavy_losses
+from tests.truth import Lambda, mlp, wavy_losses
 
 CAUSES = ("outside the model's forward", "custom autograd", "TorchScript", "added after")
 CAUSES += ("only DP layers", "torch.compile")
@@ -66,3 +66,17 @@ def test_a_model_that_has_changed(cause):
     model.function = lambda m, x: m.layer(x) * m.scale
     assert causes_named(clipper, wavy_losses(model, x)) == [cause]
     clipper.backward(wavy_losses(model, x))
+
+
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+def test_a_sparse_input_is_refused_unless_its_layer_is_frozen(layout):
+    model, x = mlp(4, 3, 1), torch.randn(5, 4).to_sparse(layout=layout)
+    clipper = fastdp.Clipper(model, 1.0)
+    with pytest.raises(fastdp.FastDPError, match="sparse input"):
+        model(x)
+    model[0].requires_grad_(False)
+    clipper.backward(model(x.to_dense()))
+    norms = clipper.norms
+    clipper.backward(model(x))
+    torch.testing.assert_close(clipper.norms, norms)

@@ -1,5 +1,7 @@
 """What is refused on sight."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch import nn
@@ -48,3 +50,20 @@ def test_batch_norm_added_later_is_refused():
     model.insert(0, nn.BatchNorm1d(3, affine=False))
     with pytest.raises(FastDPError, match="BatchNorm"):
         clipper.backward(wavy_losses(model, torch.randn(4, 3)))
+
+
+def test_int8_with_outlier_columns_is_refused():
+    """With the name and the state of bitsandbytes' layer."""
+    layer = type("Linear8bitLt", (nn.Linear,), {})(3, 3).requires_grad_(False)
+    layer.state, model = SimpleNamespace(threshold=6.0), nn.Sequential(layer, nn.Linear(3, 2))
+    with pytest.raises(FastDPError, match=r"outlier columns.*NF4"):
+        fastdp.Clipper(model, 1.0)
+    layer.state.threshold = 0.0
+    assert_matches_loop(model, [torch.randn(4, 3)])
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_dynamic_quantization_is_refused():
+    model = nn.Sequential(torch.ao.nn.quantized.dynamic.Linear(3, 3), nn.Linear(3, 2))
+    with pytest.raises(FastDPError, match="scale from the whole batch"):
+        fastdp.Clipper(model, 1.0)

@@ -117,3 +117,16 @@ def test_supported_modules_and_the_original_clipper_stay():
 def test_what_cannot_be_fixed_is_raised():
     with pytest.raises(FastDPError, match="observer"):
         ModuleValidator.fix_and_validate(torch.ao.quantization.FakeQuantize())
+
+
+def test_learned_statistics_are_lost_with_a_warning_or_frozen():
+    model = nn.Sequential(nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4), nn.Tanh(), nn.Conv2d(4, 2, 1))
+    x = 3 + torch.randn(5, 2, 4, 4)
+    model(x)
+    with pytest.warns(UserWarning, match="freeze_statistics=True"):
+        ModuleValidator.fix(model)
+    frozen = ModuleValidator.fix_and_validate(model, freeze_statistics=True).train()
+    torch.testing.assert_close(frozen(x), model.eval()(x))
+    assert_matches_loop(frozen, [x])
+    assert frozen[1].weight.grad.any() and frozen[1].running_mean.equal(model[1].running_mean)
+    model.load_state_dict(frozen.state_dict())

@@ -11,16 +11,6 @@ from fastdp import FastDPError
 from tests.truth import Lambda, assert_sums, every_layer, flat_grad, loop, mlp, wavy_losses
 
 
-class DoublesInPlace(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return 2 * x
-
-    @staticmethod
-    def backward(ctx, grad):
-        return grad.mul_(2)
-
-
 class Scales(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, scale):
@@ -78,7 +68,11 @@ def test_a_layer_added_after_set_up_is_refused_once():
 
 
 def test_a_held_gradient_that_is_overwritten_is_refused():
-    model = Lambda(lambda m, x: DoublesInPlace.apply(m.a(x)) + m.b(x), a=mlp(9, 9), b=mlp(9, 9))
+    def forward(m, x):
+        (hooked := m.a(x)).register_hook(lambda grad: grad.mul_(2))
+        return hooked + m.b(x)
+
+    model = Lambda(forward, a=mlp(9, 9), b=mlp(9, 9))
     clipper = fastdp.Clipper(model, 1.0)
     with pytest.raises(FastDPError, match="changed in place"):
         clipper.backward(wavy_losses(model, torch.randn(4, 9)))
