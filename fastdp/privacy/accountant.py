@@ -5,6 +5,7 @@ import dataclasses
 import hashlib
 import math
 import numbers
+import os
 import uuid
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -35,6 +36,8 @@ def count(name: str, value: int, *, least: int = 1) -> int:
         raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
     if value < least:
         raise ValueError(f"{name} must be at least {least}, not {value}")
+    if value >= 2**63:
+        raise ValueError(f"{name} must be below 2**63")
     return int(value)
 
 
@@ -80,13 +83,19 @@ class _Allowance:
     noise_multiplier: float = math.inf
     sample_rate: float = 0.0
     left: int = 0
-    stride: int = 512
+    stride: int = 1024  # How many steps the next allowance will try to clear.
+    epsilon: float = 0.0  # At its end.
+
+
+def _stride_to(room: float, stride: int, growth: float) -> float:
+    """Nearly as many steps as fit into `room` of ε, if `stride` of them add `growth`."""
+    return 0.85 * stride * max(room, 0) / growth if growth > 0 else math.inf
 
 
 class Accountant:
     """The ε of Gaussian steps on Poisson batches, for adding or removing one record.
 
-    It is computed by Google's `dp-accounting`, which rounds so that ε errs upwards.
+    It is computed by Google's `dp-accounting`, with an allowance for rounding: ε errs upwards.
 
     Args:
         mechanism: "pld" (also under Opacus's name "prv"), or the looser "rdp".
@@ -116,13 +125,14 @@ class Accountant:
             budget = positive("budget's ε", budget[0]), probability("budget's δ", budget[1])
         self._mechanism, self._budget = mechanism, budget
         # Each accountant adds to a run of its own, so that a loaded state can be merged with it.
-        self._run = uuid.uuid4().hex
+        self._run, self._process = uuid.uuid4().hex, os.getpid()
         self._runs: dict[str, list[Steps]] = {}
         self._allowance = _Allowance()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Starts a new run: a copy's steps must not be mistaken for the original's in a merge."""
-        vars(self).update(copy.deepcopy(state), _run=uuid.uuid4().hex)
+        vars(self).update(copy.deepcopy(state), _run=uuid.uuid4().hex, _process=os.getpid())
+        self._allowance = _Allowance()
 
     def mechanism(self) -> str:
         """The name that it was made with."""
@@ -150,6 +160,9 @@ class Accountant:
         This is internal. Ranks record their common steps under one name, so that merging their
         states counts them once.
         """
+        if self._process != os.getpid():
+            # A fork is a copy too.
+            self._run, self._process = uuid.uuid4().hex, os.getpid()
         self._run = name or self._run
         return self._run
 
@@ -162,7 +175,7 @@ class Accountant:
         entry = _checked(noise_multiplier, sample_rate, steps)
         if self._budget is not None:
             self._spend(entry, *self._budget)
-        history = self._runs.setdefault(self._run, [])
+        history = self._runs.setdefault(self.__fastdp_run__(), [])
         if history and history[-1][:2] == entry[:2]:
             history[-1] = entry._replace(steps=history[-1].steps + entry.steps)
         else:
@@ -250,11 +263,13 @@ class Accountant:
         """Refuses steps beyond the budget. It clears many at once, since computing ε is slow."""
         (noise, rate, steps), allowed = entry, self._allowance
         if noise < allowed.noise_multiplier or rate > allowed.sample_rate or steps > allowed.left:
-            falling = noise < allowed.noise_multiplier < math.inf
-            stride = max(2 * allowed.stride, steps)
+            last = (self._runs.get(self._run) or [entry])[-1]
+            # Under a falling schedule the allowance has to cover the coming σ as well.
+            fall = noise / last.noise_multiplier if noise < last.noise_multiplier else 1
+            decay = fall ** (1.1 / last.steps)
+            stride, spent = max(allowed.stride, steps), allowed.epsilon
             while True:
-                # Under a falling schedule the allowance has to cover the coming σ as well.
-                floor = 0.9 * noise if falling and stride > steps else noise
+                floor = noise * max(decay ** (stride - steps), 0.8)
                 reached = self._epsilon_after([Steps(floor, rate, stride)], delta)
                 if reached <= epsilon:
                     break
@@ -264,6 +279,9 @@ class Accountant:
                         f"{epsilon:g} at δ={delta:g}, so it was not taken. The model so far is "
                         "within the budget: catch fastdp.BudgetExhausted to stop here."
                     )
-                stride = max(stride // 4, steps)
-            allowed = self._allowance = _Allowance(floor, rate, stride, stride)
+                spent = self._epsilon_after([], delta)
+                fewer = _stride_to(epsilon - spent, stride, reached - spent)
+                stride = max(int(min(fewer, 0.75 * stride)), steps)
+            more = int(min(_stride_to(epsilon - reached, stride, reached - spent), 2 * stride))
+            allowed = self._allowance = _Allowance(floor, rate, stride, more, reached)
         allowed.left -= steps

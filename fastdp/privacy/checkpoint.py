@@ -4,7 +4,6 @@ import contextlib
 import io
 import os
 import pickle
-import uuid
 import zipfile
 from collections.abc import Iterable
 from pathlib import Path
@@ -12,6 +11,8 @@ from typing import IO, Any
 
 import numpy as np
 import torch
+
+from fastdp.privacy.atomic_file import replacing
 
 File = str | os.PathLike[str] | IO[bytes]
 
@@ -60,17 +61,8 @@ def save(checkpoint: dict[str, Any], path: File, options: dict[str, Any]) -> Non
     target = Path(path).resolve()
     if not target.parent.is_dir():
         raise FileNotFoundError(f"The checkpoint's folder {str(target.parent)!r} does not exist")
-    partial = target.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        with partial.open("x+b") as file:
-            with contextlib.suppress(FileNotFoundError):
-                partial.chmod(target.stat().st_mode)
-            _write(checkpoint, file, options)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(target)
-    finally:
-        partial.unlink(missing_ok=True)
+    with replacing(target) as file:
+        _write(checkpoint, file, options)
 
 
 def _verify(file: IO[bytes]) -> None:

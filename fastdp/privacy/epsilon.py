@@ -14,6 +14,12 @@ _MOST_KINDS = 32
 _LARGEST_PLD_EPSILON = 500.0
 # The library overflows outside these. Below the range ε is given as infinite.
 _LEAST_NOISE, _MOST_NOISE = 1e-3, 1e9
+# Composing by FFT misplaces some probability, which is taken off δ. Against extended precision it
+# was at most 3.4 units of roundoff for each step; this allows ten times that.
+_FFT_ERROR_EACH_STEP, _FFT_ERROR_EACH_KIND = 2.0**-48, 2.0**-43
+# The library takes a Rényi divergence that has been rounded to zero for ε = 0.
+_LEAST_DIVERGENCE = 1e-15
+_STEPS_IN_A_BLOCK = 1 << 14
 
 
 class Steps(NamedTuple):
@@ -66,7 +72,8 @@ def _step_rdp(noise: float, rate: float, orders: tuple[float, ...] | None) -> tu
     accountant = dp.rdp.RdpAccountant(orders)
     with _without_library_warnings():
         accountant.compose(dp.PoissonSampledDpEvent(rate, dp.GaussianDpEvent(noise)))
-    return accountant.orders, accountant.rdp
+    unsampled = accountant.orders / (2 * noise**2)
+    return accountant.orders, accountant.rdp.clip(min=unsampled.clip(max=_LEAST_DIVERGENCE))
 
 
 @functools.lru_cache(maxsize=2 * _MOST_KINDS)
@@ -110,16 +117,40 @@ def _interval(kinds: list[Steps], estimate: float) -> float:
     return 2.0 ** math.floor(math.log2(max(estimate / 2e4, reach / points)))
 
 
-def pld_epsilon(history: Iterable[Steps], delta: float) -> float:
-    """ε from the privacy loss distribution, or from RDP where that upper bound is the lower."""
+@functools.lru_cache(maxsize=2 * _MOST_KINDS)
+def _composed(kind: Steps, interval: float) -> Any:
+    step = _step_pld(kind.noise_multiplier, kind.sample_rate, interval)
+    blocks, rest = divmod(kind.steps, _STEPS_IN_A_BLOCK)
+    if blocks < 8:
+        return step.self_compose(kind.steps)
+    # For a short distribution, the library computes its length to the power of the steps.
+    total = step.self_compose(_STEPS_IN_A_BLOCK).self_compose(blocks)
+    return total.compose(step.self_compose(rest)) if rest else total
+
+
+def _unsampled_epsilon(history: Sequence[Steps], delta: float) -> float:
+    """ε if every step took every record. The steps are then one Gaussian, with a closed form."""
+    from dp_accounting import gaussian_mechanism
+
+    precision = math.fsum(steps / min(noise, _MOST_NOISE) ** 2 for noise, _, steps in history)
+    epsilon = gaussian_mechanism.get_epsilon_gaussian(precision**-0.5, delta, tol=1e-15)
+    # The root is found to within rounding, on either side.
+    return epsilon and float(epsilon) * (1 + 1e-6) + 1e-14
+
+
+def pld_epsilon(history: Sequence[Steps], delta: float) -> float:
+    """The least of three upper bounds: from the privacy loss distribution, RDP, and no sampling."""
     kinds = _kinds(history)
     estimate, _ = rdp_epsilon(kinds, delta)
-    if not 0 < estimate < _LARGEST_PLD_EPSILON:
+    if not 0 < estimate < math.inf:
         return estimate
+    bound = min(estimate, _unsampled_epsilon(history, delta))
+    delta -= sum(_FFT_ERROR_EACH_STEP * kind.steps + _FFT_ERROR_EACH_KIND for kind in kinds)
+    is_sampled = any(kind.sample_rate < 1 for kind in kinds)
+    if not is_sampled or delta <= 0 or estimate >= _LARGEST_PLD_EPSILON:
+        return bound
     interval = _interval(kinds, estimate)
-    total = None
-    for noise, rate, steps in kinds:
-        part = _step_pld(noise, rate, interval).self_compose(steps)
-        total = part if total is None else total.compose(part)
-    assert total is not None
-    return min(estimate, float(total.get_epsilon_for_delta(delta)))
+    total = functools.reduce(
+        lambda left, right: left.compose(right), (_composed(kind, interval) for kind in kinds)
+    )
+    return min(bound, float(total.get_epsilon_for_delta(delta)))

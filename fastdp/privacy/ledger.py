@@ -1,5 +1,7 @@
 """Ties every step to exactly one fresh draw, and has the accountant record it."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -11,11 +13,14 @@ from fastdp.errors import FastDPError
 from fastdp.privacy.accountant import Accountant
 from fastdp.privacy.sampling import Epoch, NotingSampler, PhysicalBatch
 
+_NEVER_STEPPED = "holds a batch that was never stepped"
+
 
 def _refusal(cause: str) -> FastDPError:
     return FastDPError(
         f"This step cannot be accounted: {cause}. Each batch of the private loader, empty or not, "
-        "must go through backward once and then optimizer.step(), in the order drawn. For large "
+        "must go through backward once and then optimizer.step(), in the order drawn. Under a "
+        "PrivacyEngine, use the loader and the optimizer that make_private returned. For large "
         "batches use BatchMemoryManager."
     )
 
@@ -36,6 +41,9 @@ class Ledger:
         # The epoch of the draw in progress, and the rows of its oldest batch that are in the sums.
         self._epoch: Epoch | None = None
         self._rows = 0
+        self._has_backward = False
+        # The whole batches that are in the sums too. Only disjoint ones can share a step.
+        self.earlier_batches = 0
         self._held = PartialSum()
         self._spans_batches = False
         # False for the padding of the batch at hand, and that batch.
@@ -53,7 +61,16 @@ class Ledger:
     @property
     def has_rows(self) -> bool:
         """Whether there has been a backward since the last step."""
-        return self._rows > 0
+        return self._has_backward
+
+    @property
+    def most_rows(self) -> int:
+        """The size of the largest batch that has reached the loop, or may have, without a step."""
+        epoch = self.source.epoch
+        if epoch is None:
+            return 0
+        arrived = math.inf if epoch.delivered is None else epoch.delivered
+        return max((batch.rows for batch in epoch.waiting if batch.number < arrived), default=0)
 
     @property
     def ranks(self) -> Ranks:
@@ -78,6 +95,10 @@ class Ledger:
     def before_backward(self, rows: int) -> None:
         """Refuses a backward that is not of the batch that is due, and else counts its rows."""
         batch = self._oldest("backward")
+        if self._can_accumulate(batch):
+            self._close_batch(batch)
+            self.earlier_batches += 1
+            batch = self._oldest("backward")
         if self._rows + rows > batch.rows or (batch.padded and rows != batch.rows):
             earlier = f" after {self._rows} since the last step" if self._rows else ""
             raise _refusal(
@@ -91,7 +112,7 @@ class Ledger:
                 "fastdp's loader, with none skipped or read ahead"
             )
         self._restore_sums()
-        self._rows += rows
+        self._rows, self._has_backward = self._rows + rows, True
 
     def before_step(self) -> bool:
         """Returns whether the draw is complete. If not, it sets the sum aside."""
@@ -116,6 +137,7 @@ class Ledger:
             # A record is in one batch of the epoch, so it pays for the least noisy step only.
             self.accountant.step(noise_multiplier=noise_multiplier, sample_rate=1.0)
             epoch.accounted_noise = noise_multiplier
+        self.earlier_batches = 0
         self._close_batch(batch)
 
     def sums_cleared(self) -> None:
@@ -126,15 +148,25 @@ class Ledger:
             self._spans_batches = False
         if self._rows:
             self._sum.invalidate("was not cleared with the others")
-        self._rows = 0
+        if not self._held.grads:
+            self.earlier_batches = 0
+        self._rows, self._has_backward = 0, False
 
     def abandon_draw(self) -> None:
         """Drops a draw that was left halfway, as by a `break`. Nothing of it has been released."""
-        if self._rows or (self._spans_batches and not self._held.grads):
-            self._sum.invalidate("holds a batch that was never stepped")
+        if self._sum.is_unreleased:
+            self._sum.invalidate(_NEVER_STEPPED)
         if self._spans_batches and self._epoch is not None:
             self._epoch.abandoned = True
         self._epoch, self._rows, self._held, self._spans_batches = None, 0, PartialSum(), False
+        self._has_backward, self.earlier_batches = False, 0
+
+    def _can_accumulate(self, batch: PhysicalBatch) -> bool:
+        """Whether `batch` has had its backward, and the next one is here and shares no record."""
+        assert self._epoch is not None
+        waiting, is_done = self._epoch.waiting, self._has_backward and self._rows == batch.rows
+        has_next = len(waiting) > 1 and waiting[1].number != self._epoch.delivered
+        return self.source.sample_rate is None and batch.ends_draw and is_done and has_next
 
     def _oldest(self, call: str) -> PhysicalBatch:
         """The batch that is due. It refuses `call` if there is none."""
@@ -142,7 +174,9 @@ class Ledger:
         if epoch is not self._epoch:
             self.abandon_draw()
             self._epoch = epoch
-            self._sum.check()
+        if not (self._has_backward or self._spans_batches or self.earlier_batches):
+            # However the last step ended, as by Ctrl-C, nothing of it may join this draw.
+            self._sum.require_released(_NEVER_STEPPED)
         if epoch is not None and epoch.abandoned:
             raise _refusal(
                 "the earlier physical batches of its draw were dropped, so the loader must be "
@@ -155,7 +189,7 @@ class Ledger:
     def _close_batch(self, batch: PhysicalBatch) -> None:
         assert self._epoch is not None
         self._epoch.waiting.popleft()
-        self._rows, self._spans_batches = 0, not batch.ends_draw
+        self._rows, self._has_backward, self._spans_batches = 0, False, not batch.ends_draw
         self._clear_mask()
 
     def _restore_sums(self) -> None:

@@ -3,18 +3,18 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
+from torch.utils.data import DataLoader, Dataset, default_collate
 
 from fastdp._distributed.collectives import check_group
-from fastdp.errors import FastDPError
 from fastdp.privacy.collate import CollateWithEmpty
+from fastdp.privacy.records import count_records
 from fastdp.privacy.sampling import (
     DisjointSampler,
     NotingSampler,
     PoissonSampler,
-    SplittingSampler,
     plain_batches,
 )
+from fastdp.privacy.splitting import SplittingSampler
 
 _SETTINGS = (
     *("collate_fn", "num_workers", "pin_memory", "timeout", "worker_init_fn", "generator"),
@@ -36,17 +36,6 @@ def source_of(loader: DataLoader) -> NotingSampler | None:
     if isinstance(sampler, SplittingSampler):
         return sampler.source
     return sampler if isinstance(sampler, NotingSampler) else None
-
-
-def _records(dataset: Any) -> int:
-    if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
-        raise FastDPError(
-            f"{type(dataset).__name__} cannot be sampled, as its records cannot be picked by "
-            "index. Use a dataset with __getitem__ and __len__."
-        )
-    if not len(dataset):
-        raise ValueError("The dataset is empty")
-    return len(dataset)
 
 
 class NotingLoader(DataLoader):
@@ -95,7 +84,8 @@ class PoissonLoader(NotingLoader):
         **settings: `DataLoader`'s, such as `num_workers`. A `generator` only seeds the workers.
 
     Raises:
-        FastDPError: If the dataset's records cannot be picked by index.
+        FastDPError: If the dataset's records cannot be picked by index, or a `Subset` or a
+            `ConcatDataset` holds one twice.
         ValueError: If the dataset is empty, or `sample_rate` is not above 0 and at most 1.
 
     Example:
@@ -118,7 +108,7 @@ class PoissonLoader(NotingLoader):
         process_group: Any = None,
         **settings: Any,
     ) -> None:
-        sampler = PoissonSampler(_records(dataset), sample_rate, steps)
+        sampler = PoissonSampler(count_records(dataset), sample_rate, steps)
         sampler.pad_empty = pad_empty
         sampler.distributed, sampler.process_group = distributed, check_group(process_group)
         super().__init__(dataset, sampler, collate_fn=collate_fn, **settings)
@@ -157,7 +147,7 @@ def checked_batches(loader: DataLoader) -> Any:
     """Returns the loader's batch sampler, if that takes each record once in an epoch."""
     if not isinstance(loader, DataLoader):
         raise TypeError(f"data_loader must be a DataLoader, not {type(loader).__name__}")
-    batches = plain_batches(loader.batch_sampler, _records(loader.dataset))
+    batches = plain_batches(loader.batch_sampler, count_records(loader.dataset))
     if not len(batches):
         raise ValueError("The loader has no batches: lower batch_size, or turn drop_last off")
     return batches
@@ -165,6 +155,6 @@ def checked_batches(loader: DataLoader) -> Any:
 
 def disjoint_loader(loader: DataLoader, process_group: Any = None) -> NotingLoader:
     """The same batches as `loader`, to be accounted without amplification."""
-    sampler = DisjointSampler(checked_batches(loader), _records(loader.dataset))
+    sampler = DisjointSampler(checked_batches(loader), count_records(loader.dataset))
     sampler.process_group = check_group(process_group)
     return NotingLoader(loader.dataset, sampler, **settings_of(loader))

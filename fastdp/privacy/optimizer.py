@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -19,13 +19,18 @@ from fastdp.privacy.accountant import Accountant, read_runs
 from fastdp.privacy.adaptive import AdaptiveBound
 from fastdp.privacy.ledger import Ledger
 from fastdp.privacy.loader import source_of
+from fastdp.privacy.optimizer_list import OptimizerList
 from fastdp.privacy.private_step import PrivateStep
 
 _STATE_KEY, _STATE_VERSION = "fastdp", 1
+# A plain optimizer that loads a state keeps what is in its groups, and drops all else.
+_GROUP_KEY = "fastdp_accountant"
 
 
-def check_inner(optimizer: Optimizer) -> None:
-    """Refuses an optimizer that cannot serve inside a `DPOptimizer`."""
+def checked_inner(optimizer: Optimizer | Sequence[Optimizer]) -> Optimizer:
+    """Returns one optimizer that can serve inside a `DPOptimizer`, or refuses what it is given."""
+    if isinstance(optimizer, list | tuple) and optimizer:
+        return OptimizerList([checked_inner(one) for one in optimizer])
     if not isinstance(optimizer, Optimizer) or isinstance(optimizer, DPOptimizer):
         raise TypeError(f"optimizer must be a plain torch optimizer, not {type(optimizer)}")
     if isinstance(optimizer, torch.optim.LBFGS | torch.optim.SparseAdam):
@@ -33,6 +38,7 @@ def check_inner(optimizer: Optimizer) -> None:
             f"{type(optimizer).__name__} cannot step from one dense, noisy gradient. Use an "
             "optimizer such as SGD or AdamW."
         )
+    return optimizer
 
 
 class DPOptimizer(OptimizerWrapper):
@@ -48,7 +54,8 @@ class DPOptimizer(OptimizerWrapper):
     and get the noise of one process.
 
     Args:
-        optimizer: Holds the trainable parameters of the clipper's model, and no others.
+        optimizer: Holds the trainable parameters of the clipper's model, and no others. A list
+            of optimizers that share them out steps as one.
         clipper: C is the largest `max_grad_norm` that it had for the sums at hand.
         noise_multiplier: σ.
         expected_batch_size: The divisor. It must be a constant, never the size of the batch. It
@@ -76,7 +83,7 @@ class DPOptimizer(OptimizerWrapper):
 
     def __init__(
         self,
-        optimizer: Optimizer,
+        optimizer: Optimizer | Sequence[Optimizer],
         clipper: Clipper,
         noise_multiplier: float,
         expected_batch_size: float,
@@ -85,19 +92,20 @@ class DPOptimizer(OptimizerWrapper):
         adaptive: AdaptiveBound | None = None,
         process_group: Any = None,
     ) -> None:
-        check_inner(optimizer)
+        optimizer = checked_inner(optimizer)
         super().__init__(optimizer)
         self.noise_multiplier = positive("noise_multiplier", noise_multiplier, or_zero=True)
         self.expected_batch_size = positive("expected_batch_size", expected_batch_size)
         step = PrivateStep(optimizer, clipper, check_seed(seed), adaptive, process_group)
         if step.adaptive is not None:
             step.adaptive.split(self.noise_multiplier, self.expected_batch_size)
-        step.start()
+        step.start(self.noise_multiplier, self.expected_batch_size)
         # The second name is for the other parts of fastdp, and is internal.
         self._step = self.__fastdp_step__ = step
         self._clipper = clipper
         # Accountants' states that were loaded before there was one to give them to.
-        self._spent: list[dict[str, Any]] = []
+        loaded = [group.pop(_GROUP_KEY, None) for group in optimizer.param_groups]
+        self._spent: list[dict[str, Any]] = [json.loads(state) for state in loaded if state]
         self._step_hook: Callable[[DPOptimizer], None] | None = None
 
     @property
@@ -125,7 +133,8 @@ class DPOptimizer(OptimizerWrapper):
     def account(self, data_loader: DataLoader, accountant: Accountant) -> None:
         """From now on each step takes one fresh batch of the loader, and `accountant` records it.
 
-        A backward or a step on anything else is refused.
+        A backward or a step on anything else is refused, and so is a step of any other optimizer
+        on these parameters.
         """
         source = source_of(data_loader)
         if not isinstance(accountant, Accountant):
@@ -180,10 +189,12 @@ class DPOptimizer(OptimizerWrapper):
             if self._step_hook is not None:
                 self._step_hook(self)
             clipped.apply(self._inner.step)
+            self._step.leftovers.note_noisy()
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._inner.zero_grad(set_to_none)
+        self._step.leftovers.note_cleared()
         if not set_to_none:
             self._step.sum.note_zeroed()
         if self._step.ledger is not None:
@@ -198,10 +209,13 @@ class DPOptimizer(OptimizerWrapper):
         own: dict[str, Any] = {"version": _STATE_VERSION, "steps": self._step.steps}
         if self._step.adaptive is not None:
             own["max_grad_norm"] = self.max_grad_norm
+        state = self._inner.state_dict()
         if self._step.ledger is not None:
             # As one string, since distributed checkpoints need the same keys in every state.
             own["accountant"] = json.dumps(self._step.ledger.accountant.state_dict())
-        return {**self._inner.state_dict(), _STATE_KEY: own}
+            first, *others = state["param_groups"]
+            state = {**state, "param_groups": [{**first, _GROUP_KEY: own["accountant"]}, *others]}
+        return {**state, _STATE_KEY: own}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Loads a state of this class or of a plain optimizer. Spent steps are never forgotten."""
@@ -218,7 +232,11 @@ class DPOptimizer(OptimizerWrapper):
         for state in spent:
             read_runs(state)
         self._inner.load_state_dict(inner)
+        for group in self._inner.param_groups:
+            group.pop(_GROUP_KEY, None)
         self._spent += spent
+        if not spent:
+            self._step.steps_elsewhere = max(self._step.steps_elsewhere, own["steps"])
         while self._spent and self._step.ledger is not None:
             self._step.ledger.accountant.load_state_dict(self._spent.pop())
         self._step.agreement.compare_weights_next()
@@ -248,3 +266,12 @@ def unwrap(optimizer: Optimizer) -> DPOptimizer:
     if not isinstance(found, DPOptimizer):
         raise TypeError(f"optimizer must be a fastdp.DPOptimizer, not {type(optimizer).__name__}")
     return found
+
+
+def without_spent_steps(state_dict: dict[str, Any]) -> dict[str, Any]:
+    """An optimizer's state that claims no step, for a caller that loads the accountant itself."""
+    own = state_dict.get(_STATE_KEY)
+    if not isinstance(own, dict):
+        return state_dict
+    nothing = json.dumps(Accountant().state_dict())
+    return {**state_dict, _STATE_KEY: {**own, "accountant": nothing}}

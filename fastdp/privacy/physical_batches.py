@@ -9,7 +9,7 @@ from fastdp.errors import FastDPError
 from fastdp.privacy.accountant import count
 from fastdp.privacy.loader import NotingLoader, settings_of, source_of
 from fastdp.privacy.optimizer import unwrap
-from fastdp.privacy.sampling import SplittingSampler
+from fastdp.privacy.splitting import SplittingSampler
 
 
 def wrap_data_loader(

@@ -15,8 +15,11 @@ from fastdp._torch_compat.tensors import foreach_div_
 from fastdp.clipper import Clipper, topology_of
 from fastdp.errors import FastDPError
 from fastdp.ops.checks import positive
+from fastdp.ops.noise import check_scale
+from fastdp.privacy import step_guard
 from fastdp.privacy.adaptive import AdaptiveBound
 from fastdp.privacy.ledger import Ledger
+from fastdp.privacy.leftovers import Leftovers
 from fastdp.privacy.mechanism import add_gaussian_noise_
 
 
@@ -35,8 +38,10 @@ class PrivateStep:
 
     Attributes:
         steps: How many times noise has been drawn. With a seed, it selects the next noise.
+        averages_batches: Whether the divisor grows with the disjoint batches that share a step.
         noise_draws: The noise is the sum of this many Gaussians.
         ledger: Ties each step to one draw of a loader, if the steps are accounted.
+        steps_elsewhere: The steps of a loaded state that came without its accountant's.
     """
 
     def __init__(
@@ -53,26 +58,35 @@ class PrivateStep:
         self.adaptive = _checked_adaptive(adaptive, self._topology)
         self.agreement = Agreement(self._topology, process_group)
         self.steps, self.noise_draws = 0, 1
+        self.steps_elsewhere, self.averages_batches = 0, True
         self.ledger: Ledger | None = None
+        self.leftovers = Leftovers(self.sum)
         self.count: UnclippedCount | None = None
 
-    def start(self) -> None:
+    def start(self, sigma: float, divisor: float) -> None:
         """Checks the parameters, and takes part in each backward call from now on."""
         self.sum.refresh()
         self._check_all_clipped()
+        self._check_scale(sigma * self._clipper.max_grad_norm, divisor)
         self.sum.reset_sensitivity()
         # Weakly, so that an optimizer which was dropped no longer has a say in backward.
         self.sum.hooks.sample_mask.register(weakly(self._padding))
         self.sum.hooks.before_writing.register(weakly(self._before_writing))
+        self.sum.hooks.after_writing.register(weakly(self.leftovers.note_written))
         if self.adaptive is not None:
             bound = functools.partial(getattr, self._clipper, "max_grad_norm")
             self.count = UnclippedCount(self.sum, bound)
 
     def use_ledger(self, ledger: Ledger) -> None:
-        """Accounts each step from now on, and refuses a direct step of the inner optimizer."""
-        if self.ledger is None:
-            self._inner.register_step_pre_hook(weakly(self._refuse_direct_step))
+        """Accounts each step from now on, and refuses a step of any ordinary optimizer."""
         self.ledger = ledger
+        step_guard.guard(self)
+        if self.sum.keeper is not None:
+            self.keep()
+
+    def keep(self) -> None:
+        """Stays in force while the clipper does, even if the optimizer is dropped or ignored."""
+        self.sum.keeper, self.leftovers.is_strict = self, True
 
     def make_noisy_gradient(self, noise_multiplier: float, expected_batch_size: float) -> bool:
         """Turns the sum in `.grad` into the noisy gradient, and returns True.
@@ -82,10 +96,13 @@ class PrivateStep:
         ledger = self.ledger
         ranks = self.agreement.ranks(None if ledger is None else ledger.ranks)
         try:
+            self.leftovers.check()
             if ledger is not None and not ledger.before_step():
                 return False
             sigma = positive("noise_multiplier", noise_multiplier, or_zero=True)
             divisor = positive("expected_batch_size", expected_batch_size)
+            if ledger is not None and self.averages_batches:
+                divisor *= 1 + ledger.earlier_batches
             self._check(ranks, sigma, divisor)
         except Exception:
             self.agreement.refuse(ranks)
@@ -97,10 +114,12 @@ class PrivateStep:
             if self._seed is not None:
                 # A run that resumed without the optimizer's state must not repeat its noise.
                 self.steps = max(self.steps, len(ledger.accountant) - 1)
+        self.leftovers.note_releasing()
         if self.adaptive is None:
             self._release(ranks, sensitivity, sigma, divisor, [])
         else:
             self._release_and_adapt(ranks, sensitivity, sigma, divisor)
+        self.leftovers.note_noisy()
         return True
 
     def _release(
@@ -174,16 +193,44 @@ class PrivateStep:
                 f"{self.ledger.ranks}, so they were not sampled at its rate. Give the loader "
                 "the same process_group, and iterate it only once that group exists."
             )
+        self._check_accounted()
         optimized = self._check_all_clipped()
         for slot in self.sum.slots:
             if slot.stored.requires_grad and id(slot.stored) not in optimized:
                 raise FastDPError(
                     f"Parameter {slot.name!r} is trainable but not in the optimizer, so it would "
-                    "not train. Freeze it, or add it with optimizer.add_param_group()."
+                    "not train. Freeze it, add it with optimizer.add_param_group(), or give a list "
+                    "of optimizers in place of one."
                 )
         self.sum.check()
         if self.adaptive is not None:
-            self.adaptive.split(sigma, divisor)
+            sigma = self.adaptive.split(sigma, divisor)[0]
+        self._check_scale(sigma * self.sum.sensitivity, divisor)
+
+    def _check_scale(self, std: float, divisor: float) -> None:
+        trainable = (slot.stored for slot in self.sum.slots if slot.stored.requires_grad)
+        for dtype in {parameter.dtype for parameter in trainable}:
+            check_scale(
+                std, divisor, dtype, "noise_multiplier * max_grad_norm", "expected_batch_size"
+            )
+
+    def _check_accounted(self) -> None:
+        if self.sum.keeper is not None and self.sum.keeper is not self:
+            raise FastDPError(
+                "This DPOptimizer is not the one that accounts the model's steps. Use the one that "
+                "make_private returned, or call account(data_loader, accountant) on this one."
+            )
+        if self.ledger is not None and self.steps_elsewhere:
+            # Without sampling, a whole epoch is accounted as one step.
+            least = self.steps_elsewhere if self.ledger.source.sample_rate else 1
+            if (known := len(self.ledger.accountant)) < least:
+                raise FastDPError(
+                    f"The optimizer's loaded state has taken {self.steps_elsewhere} steps, but "
+                    f"only {known} are accounted, so ε would be too low. Load the accountant's "
+                    "state too, as engine.load_checkpoint does, or add the steps with "
+                    "accountant.step()."
+                )
+            self.steps_elsewhere = 0
 
     def _check_all_clipped(self) -> set[int]:
         """Raises if the inner optimizer could move an unclipped parameter. Returns its ids."""
@@ -205,13 +252,7 @@ class PrivateStep:
         return None if self.ledger is None else self.ledger.sample_mask
 
     def _before_writing(self, samples: int) -> None:
-        if self.ledger is not None:
-            self.ledger.before_backward(samples)
-
-    def _refuse_direct_step(self, *_: Any) -> None:
-        if self.sum.is_attached and not self.sum.is_being_applied:
-            raise FastDPError(
-                "The inner optimizer was stepped directly, which adds no noise and is not "
-                "accounted. Call step() on the DPOptimizer: the one that make_private returned, or "
-                "that the trainer passes to its hooks."
-            )
+        if self.sum.keeper is None or self.sum.keeper is self:
+            self.leftovers.check()
+            if self.ledger is not None:
+                self.ledger.before_backward(samples)

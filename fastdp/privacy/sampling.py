@@ -105,15 +105,19 @@ class NotingSampler(Sampler[list[int]], ABC):
         """Leaves out the notes: a copy belongs to no optimizer or process group."""
         return {**vars(self), "epoch": None, "on_delivery": None, "process_group": None}
 
-    def physical_batches(self, limit: int | None = None, pad: bool = False) -> Iterator[list[int]]:
-        """Splits each draw evenly into parts of at most `limit` rows; with `pad`, exactly that."""
+    def physical_batches(
+        self, parts: Callable[[int, int], int] | None = None, padded_rows: int | None = None
+    ) -> Iterator[list[int]]:
+        """Splits each draw evenly, into `parts(its number, its size)` batches.
+
+        With `padded_rows`, each is filled up to that many rows.
+        """
         epoch, number = Epoch(self.ranks), 0
-        for draw in self.draws():
-            parts = math.ceil(len(draw) / limit) if limit else 1
-            for indices, is_last in split_evenly(draw, parts):
+        for step, draw in enumerate(self.draws()):
+            for indices, is_last in split_evenly(draw, parts(step, len(draw)) if parts else 1):
                 samples = len(indices)
-                rows = limit if pad and limit else max(samples, int(self.pad_empty))
-                padded = pad or rows > samples
+                rows = padded_rows or max(samples, int(self.pad_empty))
+                padded = padded_rows is not None or rows > samples
                 epoch.waiting.append(PhysicalBatch(number, rows, samples, padded, is_last))
                 self.epoch, number = epoch, number + 1
                 # A record of the batch itself cannot change what a collate function pads to.
@@ -135,7 +139,7 @@ class PoissonSampler(NotingSampler):
     def __init__(self, num_samples: int, sample_rate: float, steps: int | None = None) -> None:
         self.num_samples = count("num_samples", num_samples)
         self._rate = probability("sample_rate", sample_rate, or_one=True)
-        self.steps = round(1 / self._rate) if steps is None else count("steps", steps)
+        self.steps = count("steps", round(min(1 / self._rate, 2.0**63)) if steps is None else steps)
         self.mean_batch_size = self.num_samples * self._rate
 
     @property
@@ -205,17 +209,3 @@ class DisjointSampler(NotingSampler):
     def draws(self) -> Iterator[list[int]]:
         ranks = self.ranks
         return ([i for i in batch if i % ranks.size == ranks.index] for batch in self._batches)
-
-
-class SplittingSampler(Sampler[list[int]]):
-    """The draws of `source` as physical batches. Their number is random: `len` is an estimate."""
-
-    def __init__(self, source: NotingSampler, limit: int, pad: bool) -> None:
-        self.source, self.limit, self.pad = source, limit, pad
-
-    def __len__(self) -> int:
-        rows = self.source.mean_batch_size / self.source.ranks.size
-        return len(self.source) * math.ceil(rows / self.limit)
-
-    def __iter__(self) -> Iterator[list[int]]:
-        return self.source.physical_batches(self.limit, self.pad)

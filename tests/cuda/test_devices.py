@@ -94,8 +94,9 @@ def test_ranks_talk_on_the_device_of_the_model(other_device, process_group, coll
     clipper.backward(wavy_losses(model, x))
     with watch() as seen:
         optimizer.step()
-    # One wait compares the replicas' weights, and one reads what the ranks said.
-    assert seen.waits.total() == 2
+    # A first step compares the replicas' weights and looks for a leftover `clip_grad_norm_`. The
+    # other wait reads what the ranks said.
+    assert seen.waits.total() == 3
     optimizer.noise_multiplier = -1
     with pytest.raises(ValueError, match="noise_multiplier"):
         optimizer.step()

@@ -45,6 +45,39 @@ def test_without_sampling_epsilon_is_just_above_the_closed_form(noise):
     assert 1 <= found / gaussian_epsilon(noise, 1e-6) < 1.005
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("rate", [1.0, 1 - 1e-12], ids=["unsampled", "by the FFT"])
+@pytest.mark.parametrize("steps", [1, 1000, 10**5, 10**7])
+@pytest.mark.parametrize("total_noise", [0.5, 4])
+def test_epsilon_lies_between_the_closed_form_and_rdp(total_noise, steps, rate, monkeypatch):
+    if rate < 1:
+        monkeypatch.setattr(epsilon, "_unsampled_epsilon", lambda *_: math.inf)
+    history = [(total_noise * steps**0.5, rate, steps)]
+    for delta in (1e-3, 1e-6, 1e-9, 1e-10, 1e-11, 1e-13, 1e-15):
+        found, exact = after(history).get_epsilon(delta), gaussian_epsilon(total_noise, delta)
+        assert exact * (1 - 1e-9) <= found <= after(history, "rdp").get_epsilon(delta), delta
+        assert rate < 1 or found < exact * 1.0001
+
+
+def test_ten_million_steps_at_a_small_rate():
+    history = [(50, 1e-4, 10**7)]
+    # The central limit, which is all but exact here.
+    limit = gaussian_epsilon(50 / (1e-4 * 1e7**0.5), 1e-6)
+    assert (
+        0.999 * limit < after(history).get_epsilon(1e-6) <= after(history, "rdp").get_epsilon(1e-6)
+    )
+
+
+def test_a_budget_under_a_falling_schedule_computes_epsilon_rarely(monkeypatch):
+    calls, compute = [], accounting.rdp_epsilon
+    monkeypatch.setattr(accounting, "rdp_epsilon", lambda *args: calls.append(1) or compute(*args))
+    accountant = Accountant("rdp", budget=(3.0, 1e-5))
+    with pytest.raises(BudgetExhausted):
+        for step in range(5000):
+            accountant.step(noise_multiplier=150 * 0.9995**step, sample_rate=1.0)
+    assert len(accountant) > 2000 and len(calls) < 30 and 2.98 < accountant.get_epsilon(1e-5) <= 3
+
+
 def test_the_corners_have_answers():
     assert Accountant().get_epsilon(1e-5) == 0
     assert after([(0, 0.1, 1)]).get_epsilon(1e-5) == math.inf

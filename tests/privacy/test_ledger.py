@@ -31,6 +31,7 @@ def reuse(model, optimizer, loader):
 
 def step_twice(model, optimizer, loader):
     train(model, optimizer, islice(loader, 1))
+    optimizer.zero_grad()
     return optimizer.step
 
 

@@ -127,3 +127,13 @@ def test_it_needs_the_loader_that_the_optimizer_accounts():
         split(loader, optimizer.original_optimizer)
     with pytest.raises(ValueError, match="max_physical_batch_size"):
         split(loader, optimizer, size=0)
+
+
+@pytest.mark.parametrize("pad", [False, True])
+@pytest.mark.parametrize("size", [7, 30, 64])
+def test_a_loop_that_stops_at_len_takes_every_step(size, pad):
+    engine, model, optimizer, loader = seeded()
+    with split(loader, optimizer, size, pad) as batches:
+        for _ in range(5):
+            train(model, optimizer, islice(batches, len(batches)))
+    assert len(engine.accountant) == 20

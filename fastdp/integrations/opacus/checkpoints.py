@@ -13,6 +13,7 @@ from fastdp._distributed.gathering import shard_optimizer_state, shard_weights
 from fastdp._torch_compat.modules import own_children, state_within
 from fastdp.integrations.opacus.grad_sample import GradSampleModule
 from fastdp.privacy.accountant import Accountant, read_runs
+from fastdp.privacy.optimizer import without_spent_steps
 
 MODULE_KEY, ACCOUNTANT_KEY = "module_state_dict", "privacy_accountant_state_dict"
 _WRAPPERS = ("_module", "module")
@@ -67,7 +68,8 @@ def restore(
                     undo.callback(target.load_state_dict, target.state_dict())
                     state = states[key]
                     if isinstance(target, Optimizer):
-                        state = shard_optimizer_state(state, target)
+                        # Steps cannot be taken back, so they are loaded once all else has fitted.
+                        state = shard_optimizer_state(without_spent_steps(state), target)
                     target.load_state_dict(state)
             accountant.load_state_dict(checkpoint[ACCOUNTANT_KEY])
             undo.pop_all()

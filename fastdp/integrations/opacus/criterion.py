@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from fastdp._engine.model_outputs import calls_behind
 from fastdp.errors import FastDPError
 from fastdp.privacy.optimizer import DPOptimizer
 
@@ -31,7 +32,16 @@ class PerSampleLoss:
         if ledger is not None and not ledger.has_rows:
             # Opacus's ghost mode does so too, and scripts for it may never call zero_grad().
             self._optimizer.zero_grad()
-        self._optimizer.clipper.backward(self.loss_per_sample)
+        losses = self.loss_per_sample
+        for samples in {call.batch.samples or 0 for call in calls_behind(losses)}:
+            # A time-major input has another first axis, so the loader has a say too.
+            is_folded = 0 < samples < len(losses) and len(losses) % samples == 0
+            if is_folded and ledger is not None and ledger.most_rows < len(losses):
+                raise FastDPError(
+                    f"The criterion gave {len(losses)} losses, more than the batch has samples. If "
+                    "it is given tokens that are folded to [B·T, ...], call it with shape=(B, T)."
+                )
+        self._optimizer.clipper.backward(losses)
 
     def detach(self) -> Tensor:
         losses = self.loss_per_sample.detach()

@@ -4,6 +4,7 @@ import functools
 import math
 import os
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -28,7 +29,7 @@ from fastdp.privacy import checkpoint
 from fastdp.privacy.accountant import Accountant
 from fastdp.privacy.adaptive import AdaptiveBound
 from fastdp.privacy.loader import PoissonLoader, disjoint_loader, source_of
-from fastdp.privacy.optimizer import DPOptimizer, check_inner
+from fastdp.privacy.optimizer import DPOptimizer, checked_inner
 from fastdp.privacy.schedules import Schedule
 
 # Opacus's ways to the same per-sample gradients. The ghost modes change what is returned.
@@ -104,7 +105,7 @@ class PrivacyEngine:
         self,
         *,
         module: nn.Module,
-        optimizer: Optimizer,
+        optimizer: Optimizer | Sequence[Optimizer],
         criterion: Any = None,
         data_loader: DataLoader,
         noise_multiplier: float,
@@ -130,6 +131,9 @@ class PrivacyEngine:
         loader, whose batch size is that of all together; `process_group` names them if they are
         neither the wrapper's nor the default group.
 
+        `optimizer` may be a list of optimizers that share the parameters out. Until the returned
+        module's `to_standard_module()` or `cleanup()`, only the returned optimizer can step.
+
         Raises:
             FastDPError: If the model, the optimizer or the loader's sampler cannot be made private.
             TypeError, ValueError: For an option that is unknown or out of range.
@@ -137,7 +141,7 @@ class PrivacyEngine:
         # Everything is checked before the clipper, which changes the model, is made.
         check_model(module)
         module = next(module.children()) if isinstance(module, GradSampleModule) else module
-        optimizer = (
+        optimizer = checked_inner(
             optimizer.original_optimizer if isinstance(optimizer, DPOptimizer) else optimizer
         )
         adaptive = _adaptive_bound(kwargs) if clipping == ADAPTIVE else None
@@ -162,17 +166,26 @@ class PrivacyEngine:
         clipper = Clipper(
             module, max_grad_norm, clipping=clipping, loss_reduction=loss_reduction, **kwargs
         )
-        private = DPOptimizer(
-            optimizer,
-            clipper,
-            noise_multiplier,
-            divisor,
-            seed,
-            adaptive=adaptive,
-            process_group=process_group,
+        try:
+            private = DPOptimizer(
+                optimizer,
+                clipper,
+                noise_multiplier,
+                divisor,
+                seed,
+                adaptive=adaptive,
+                process_group=process_group,
+            )
+        except BaseException:
+            clipper.remove()
+            raise
+        step = private.__fastdp_step__
+        step.noise_draws, step.averages_batches = (
+            4 if self.secure_mode else 1,
+            loss_reduction == "mean",
         )
-        private.__fastdp_step__.noise_draws = 4 if self.secure_mode else 1
         private.account(loader, self.accountant)
+        step.keep()
         self._warn(loader)
         wrapped = (
             GradSampleModule(module, _clipper=clipper)
@@ -187,7 +200,7 @@ class PrivacyEngine:
         self,
         *,
         module: nn.Module,
-        optimizer: Optimizer,
+        optimizer: Optimizer | Sequence[Optimizer],
         criterion: Any = None,
         data_loader: DataLoader,
         target_epsilon: float,
@@ -214,6 +227,15 @@ class PrivacyEngine:
             steps=math.ceil(positive("epochs", epochs) * (len(loader) if rate else 1)),
             epsilon_tolerance=epsilon_tolerance,
         )
+        if len(self.accountant):
+            spent, last = self.get_epsilon(target_delta), self.accountant.history[-1]
+            warnings.warn(
+                f"This PrivacyEngine has spent ε={spent:.3g} already, which counts towards "
+                f"target_epsilon={target_epsilon:g}, so the noise multiplier is "
+                f"{noise_multiplier:.3g}, after {last.noise_multiplier:.3g}. The target is for all "
+                "training on these records together.",
+                stacklevel=2,
+            )
         return self.make_private(
             module=module,
             optimizer=optimizer,
@@ -258,8 +280,6 @@ class PrivacyEngine:
             ACCOUNTANT_KEY: self.accountant.state_dict(),
             **{key: part.state_dict() for key, part in parts.items() if part is not None},
         }
-        # It has a key of its own, from which it is loaded only once all else has fitted.
-        states.get("optimizer_state_dict", {}).get("fastdp", {}).pop("accountant", None)
         write = functools.partial(checkpoint.save, path=path, options=torch_save_kwargs or {})
         save_gathered(states, write, on_every_rank=not isinstance(path, str | os.PathLike))
 
@@ -340,7 +360,6 @@ def _check_options(others: dict[str, Any], mode: str, batch_first: bool) -> None
 
 
 def _check_parameters(module: nn.Module, optimizer: Optimizer) -> None:
-    check_inner(optimizer)
     own = {id(parameter) for parameter in module.parameters()}
     if any(id(p) not in own for group in optimizer.param_groups for p in group["params"]):
         raise ValueError(
