@@ -16,7 +16,7 @@ from fastdp.integrations.trainer_loader import PartLoader
 from fastdp.ops.checks import positive
 from fastdp.privacy.accountant import Accountant, probability
 from fastdp.privacy.adaptive import AdaptiveBound
-from fastdp.privacy.optimizer import DPOptimizer, check_inner
+from fastdp.privacy.optimizer import DPOptimizer, checked_inner
 
 _STATE_VERSION = 1
 
@@ -69,6 +69,10 @@ class PrivateRun:
         return self._known_epsilon[1]
 
     @property
+    def loss_reduction(self) -> str:
+        return self._options.get("loss_reduction", "mean")
+
+    @property
     def clipper(self) -> Clipper:
         if self.optimizer is None:
             raise FastDPError("A training step came while private training was not set up")
@@ -87,7 +91,7 @@ class PrivateRun:
 
         `model` may be inside its `DistributedDataParallel`.
         """
-        check_inner(optimizer)
+        checked_inner(optimizer)
         if steps_done > len(self.accountant):
             raise FastDPError(
                 f"Training resumes at step {steps_done}, but only {len(self.accountant)} steps are "

@@ -3,11 +3,12 @@
 import itertools
 import math
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader, Dataset, Sampler
 
+from fastdp.diagnostics.verify.collation import widths
 from fastdp.errors import FastDPError
 from fastdp.privacy.loader import PoissonLoader
 from fastdp.privacy.sampling import split_evenly
@@ -16,9 +17,14 @@ from fastdp.privacy.sampling import split_evenly
 class Part(NamedTuple):
     """One physical batch. With no `rows`, the batch is a stand-in that must get no backward."""
 
-    rows: int
+    indices: Sequence[int]
     draw_rows: int
     ends_draw: bool
+    widths: Sequence[int] = ()  # The sizes that its tensors were padded to.
+
+    @property
+    def rows(self) -> int:
+        return len(self.indices)
 
     def check_losses(self, losses: int) -> None:
         if losses != self.rows:
@@ -39,7 +45,7 @@ class _PartSampler(Sampler[list[int]]):
         waiting = self.waiting
         for number, draw in enumerate(self._draws):
             for indices, is_last in split_evenly(draw, self._parts(number, len(draw))):
-                waiting.append(Part(len(indices), len(draw), is_last))
+                waiting.append(Part(indices, len(draw), is_last))
                 # Few collate functions and models take zero rows.
                 yield indices or [0]
 
@@ -76,8 +82,9 @@ class PartLoader:
         self.accumulation = accumulation
         self._sampler = _PartSampler(self.draws.batch_sampler, parts)
         self._loader = DataLoader(dataset, batch_sampler=self._sampler, **settings)
+        self.collate_fn = self._loader.collate_fn
         # Describes the batch that was yielded last.
-        self.part = Part(0, 0, True)
+        self.part = Part((), 0, True)
 
     def __len__(self) -> int:
         return len(self.draws) * self.accumulation
@@ -85,10 +92,10 @@ class PartLoader:
     def __iter__(self) -> Iterator[Any]:
         waiting = self._sampler.waiting = deque()
         for batch in self._loader:
-            self.part = waiting.popleft()
+            self.part = waiting.popleft()._replace(widths=widths(batch))
             yield batch
 
     def single_records(self, count: int) -> Iterator[Any]:
         """The first records, each as a batch of its own."""
-        loader = DataLoader(self.dataset, batch_size=1, collate_fn=self._loader.collate_fn)
+        loader = DataLoader(self.dataset, batch_size=1, collate_fn=self.collate_fn)
         return itertools.islice(loader, count)

@@ -175,7 +175,12 @@ def test_settings_do_not_change_the_update(build, args, tolerance, tmp_path, mon
     model, sizes, dtypes = build(), [], set()
     truth = Reference(model, own_loss(records()))
     head = model.get_output_embeddings()
-    head.register_forward_hook(lambda _, __, y: (sizes.append(len(y)), dtypes.add(y.dtype))[0])
+
+    def watch(module, _, logits):
+        sizes.append(len(logits))
+        dtypes.update([logits.dtype] if module.training else [])
+
+    head.register_forward_hook(watch)
     script_draws(monkeypatch)
     trainer = make(tmp_path, model, args={"max_grad_norm": truth.bound, **args})
     trainer.train()
@@ -544,3 +549,65 @@ def test_a_trainer_whose_private_methods_have_changed_is_refused(
     )
     with pytest.raises(fastdp.FastDPError, match=r"relies on Trainer\._(prepare_for|clip_grad)"):
         make(tmp_path, noise_multiplier=1.0)
+
+
+def longrope(switch):
+    factors = {"short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
+    switches = {"original_max_position_embeddings": switch}
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, **factors, **switches}
+    return hf.Phi3ForCausalLM(hf.Phi3Config(**SHAPE, **TOKENS, **switches, rope_parameters=rope))
+
+
+def mean_over_padding(outputs, labels, num_items_in_batch):
+    logits = outputs.logits[:, :-1].mT
+    return torch.nn.functional.cross_entropy(logits, labels[:, 1:], reduction="none").mean(1)
+
+
+@pytest.mark.parametrize("bf16", [False, True])
+@pytest.mark.parametrize("case", ["longrope", "mean"])
+def test_a_loss_that_depends_on_the_padding_is_refused(case, bf16, tmp_path, monkeypatch):
+    script_draws(monkeypatch)
+    options = {
+        "longrope": lambda: {"model": longrope(6)},
+        "mean": lambda: {"compute_loss_func": mean_over_padding},
+    }[case]()
+    trainer = make(tmp_path, args={"bf16": bf16}, **options)
+    before = weights(trainer.model)
+    with pytest.raises(fastdp.FastDPError, match="likely cause is padding"):
+        trainer.train()
+    assert weights(trainer.model).equal(before) and trainer.epsilon == 0
+
+
+def test_a_long_record_that_the_first_check_missed_is_refused_when_drawn(tmp_path, monkeypatch):
+    data = records(count=1000)
+    data[500] = {name: 4 * values[:3] for name, values in data[500].items()}
+    script_draws(monkeypatch, [[0, 1], [2, 500]])
+    trainer = make(tmp_path, longrope(10), data)
+    with pytest.raises(fastdp.FastDPError, match="likely cause is padding"):
+        trainer.train()
+    assert len(trainer.accountant) == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_dropout_and_random_masks_raise_no_alarm(dtype, tmp_path, recwarn):
+    def masking(batch):
+        batch = collate(batch)
+        hidden = (torch.rand(batch["labels"].shape) < 0.4) & (batch["attention_mask"] > 0)
+        labels = batch["labels"].masked_fill(~hidden, -100)
+        return {**batch, "input_ids": batch["input_ids"].masked_fill(hidden, 1), "labels": labels}
+
+    model = hf.BertForMaskedLM(hf.BertConfig(**SHAPE, **TOKENS)).to(dtype)
+    trainer = make(tmp_path, model, data_collator=masking)
+    trainer.train()
+    assert len(trainer.accountant) == 4
+    assert not [one for one in recwarn if "could not compare" in str(one.message)]
+
+
+def test_generation_does_not_change_the_evaluation_loss(tmp_path):
+    model, found = t5(), []
+    for generates in (False, True):
+        args = {"predict_with_generate": generates, "generation_max_length": 3}
+        options = {"eval_dataset": records(), "compute_metrics": lambda _: {}}
+        trainer = make(tmp_path, model, kind=DPSeq2SeqTrainer, args=args, **options)
+        found.append(trainer.evaluate()["eval_loss"])
+    assert found[0] == pytest.approx(found[1], rel=1e-6)

@@ -1,5 +1,6 @@
 import copy
 import csv
+import itertools
 import math
 
 import lightning.pytorch as pl
@@ -13,7 +14,7 @@ from torch.utils.data import DataLoader
 
 import fastdp
 from fastdp.integrations.lightning import DPCallback
-from fastdp.losses import causal_lm_loss
+from fastdp.losses import causal_lm_loss, fused_cross_entropy
 from tests.integrations.trainers import (
     DRAWS,
     LEARNING_RATE,
@@ -399,3 +400,122 @@ def test_other_kinds_of_ranks_are_refused(strategy, cause, tmp_path):
     trainer, callback = make(tmp_path, strategy=strategy(), accelerator="cpu", devices=2)
     with pytest.raises(fastdp.FastDPError, match=cause):
         callback.setup(trainer, Tokens(), "fit")
+
+
+class PoolsPadding(Classifier):
+    def forward(self, ids):
+        return self.head(self.table(ids).mean(1))
+
+
+class SpreadsLabels(Tokens):
+    def loss(self, ids):
+        return (self.head(self.table(ids[:, 0]))[:, :1] * ids[:, 1]).sin().mean(1)
+
+
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "bf16-true"])
+@pytest.mark.parametrize(("kind", "cause"), [(PoolsPadding, "padding"), (SpreadsLabels, "labels")])
+def test_coupled_records_are_refused_before_a_weight_moves(
+    kind, cause, precision, tmp_path, monkeypatch
+):
+    script_draws(monkeypatch)
+    module, (trainer, callback) = kind(), make(tmp_path, precision=precision)
+    data = (
+        loader()
+        if kind is PoolsPadding
+        else DataLoader(torch.tensor([t[:3] for t in token_lists()]), 3)
+    )
+    with pytest.raises(fastdp.FastDPError, match=f"likely cause.*{cause}"):
+        trainer.fit(module, data)
+    assert trainer.global_step == len(callback.accountant) == 0
+
+
+class Noisy(Classifier):
+    """Has dropout, and noise that eval mode does not switch off."""
+
+    def forward(self, ids):
+        hidden = (self.table(ids) * (ids != 0)[..., None]).sum(1).tanh()
+        return self.head(F.dropout(hidden, 0.3, self.training) + torch.randn_like(hidden))
+
+
+class Fused(Tokens):
+    def loss(self, ids):
+        hidden, labels = self.table(ids).cumsum(1) * self.scale, ids.masked_fill(ids == 0, -100)
+        return fused_cross_entropy(hidden, self.head.weight, labels, self.head.bias, shift=True)
+
+
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "bf16-true"])
+@pytest.mark.parametrize("kind", [Tokens, Noisy, Fused])
+def test_chance_and_rounding_raise_no_alarm(kind, precision, tmp_path, recwarn):
+    trainer, callback = make(tmp_path, precision=precision)
+    trainer.fit(module := kind(), loader())
+    assert len(callback.accountant) == 4 and module.training
+    assert not [one for one in recwarn if "could not compare" in str(one.message)]
+
+
+def test_a_loss_that_cannot_be_compared_is_warned_of(tmp_path):
+    class Annealed(Tokens):
+        calls = itertools.count(1)
+
+        def loss(self, ids):
+            return super().loss(ids) * next(self.calls)
+
+    with pytest.warns(UserWarning, match="could not compare"):
+        make(tmp_path)[0].fit(Annealed(), loader())
+
+
+def test_batch_memory_manager_under_a_stock_loop_takes_every_step(tmp_path):
+    class Stock(Classifier):
+        def configure_optimizers(self):
+            return optimizer
+
+    module, engine = Stock(), fastdp.PrivacyEngine()
+    _, optimizer, draws = engine.make_private(
+        module=module,
+        optimizer=torch.optim.SGD(module.parameters(), 0.1),
+        data_loader=loader(160, 16),
+        noise_multiplier=1.0,
+        max_grad_norm=1.0,
+    )
+    settings = {"data_loader": draws, "max_physical_batch_size": 8, "optimizer": optimizer}
+    module.log = lambda *_, **__: None
+    with fastdp.BatchMemoryManager(**settings) as batches:
+        pl.Trainer(max_epochs=4, barebones=True, devices=1).fit(module, batches)
+    assert len(engine.accountant) == 40
+
+
+class Stateful(Tokens):
+    """Sets up in a hook, counts its steps, caches a table, and has no eval mode."""
+
+    steps, cache = 0, None
+
+    def on_train_epoch_start(self):
+        self.seen, self.rows = [], torch.zeros(())
+
+    def training_step(self, batch):
+        assert self.training
+        self.steps += 1
+        self.seen.append(len(batch))
+        self.rows += len(batch)
+        if self.cache is None or len(self.cache) < batch.shape[1]:
+            self.cache = torch.ones(batch.shape[1]).to(self.scale)
+        assert self.cache.dtype == self.scale.dtype
+        return self.loss(batch) * (1 + self.steps / 5000)
+
+
+@pytest.mark.parametrize("precision", ["32-true", "bf16-true"])
+def test_the_comparison_leaves_the_module_as_it_was(precision, tmp_path, monkeypatch, recwarn):
+    script_draws(monkeypatch, [[0, 1, 2, 3], [4, 5, 6]])
+    make(tmp_path, precision=precision, max_epochs=1)[0].fit(module := Stateful(), loader())
+    assert module.steps == len(module.seen) == 4 and module.rows == sum(module.seen) == 7
+    assert not [one for one in recwarn if "could not compare" in str(one.message)]
+
+
+def test_padding_of_texts_that_the_step_tokenises(tmp_path, monkeypatch):
+    class Texts(PoolsPadding):
+        def training_step(self, texts):
+            ids = pad([[1] * len(text) for text in texts])
+            return F.cross_entropy(self(ids), ids[:, 0], reduction="none")
+
+    script_draws(monkeypatch)
+    with pytest.raises(fastdp.FastDPError, match="likely cause is padding"):
+        make(tmp_path)[0].fit(Texts(), DataLoader(["long"] * 8 + ["s"] + ["long"] * 3, 3))

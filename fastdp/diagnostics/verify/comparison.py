@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import math
 import statistics
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -9,11 +10,14 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
 from fastdp._engine.rows.declaration import check_owners
 from fastdp.clipper import Clipper
 from fastdp.diagnostics.magnitudes import norm
+from fastdp.diagnostics.verify import company
 from fastdp.diagnostics.verify.batches import Batch
+from fastdp.diagnostics.verify.collation import Records
 from fastdp.diagnostics.verify.coupling import CouplingSearch, differ
 from fastdp.diagnostics.verify.replica import RandomState, Replica
 from fastdp.diagnostics.verify.verdict import ParameterResult, Verdict
@@ -27,6 +31,7 @@ _TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2}
 _COARSEST_TOLERANCE = 6e-2
 # The share of the whole gradient's norm that allows for a parameter whose own is only rounding.
 _FLOOR = 0.02
+_RECORDS_MEASURED, _RECORDS_IN_THE_BATCH = 1024, 6
 _KEPT_IN_BF16 = (
     "If you train in 16 bits on this device, the keep route stores each sample's gradient in bf16. "
     "That is as exact as autocast's own gradients, about 2e-3, and the bound still holds."
@@ -56,6 +61,8 @@ def verify(
         losses_fn: `losses_fn(model, batch)` returns one loss per sample, from the model it is
             given. With `extra_parameters`, their copies are its third argument: a dict or a list.
         batch: At least two samples, as a tensor or in tuples, lists, mappings and dataclasses.
+            Better, a `DataLoader`: its records are then also compared alone and among longer
+            ones, which shows a loss that depends on the padding.
         batch_dim: The axis of the samples. A tensor of another size there is shared by all. A
             tuple or dict like the batch gives one axis per field, or None for a shared one.
         owners: For a packed batch, as for `Clipper.backward`. The fields that start with its shape
@@ -90,7 +97,19 @@ def verify(
     try:
         with torch.inference_mode(False), torch.enable_grad():
             replicate = functools.partial(Replica, model, extras, losses_fn)
-            run = _Verification(replicate, batch, batch_dim, owners, tolerance)
+            if not isinstance(batch, DataLoader):
+                run = _Verification(replicate, batch, batch_dim, owners, tolerance)
+            elif owners is not None:
+                raise ValueError("owners describes one packed batch: pass that, not its DataLoader")
+            else:
+                records = Records.of(batch, _RECORDS_MEASURED)
+                pairs = records.telling(records.spread(_RECORDS_MEASURED))
+                indices = [*itertools.chain(*pairs), *records.spread(_RECORDS_IN_THE_BATCH)]
+                if not pairs:
+                    raise ValueError(f"verify needs at least two records, not {len(indices)}")
+                data = records.collated(list(dict.fromkeys(indices))[:_RECORDS_IN_THE_BATCH])
+                run = _Verification(replicate, data, batch_dim, None, tolerance)
+                run.check_company(records, pairs)
             return run.verdict(max_grad_norm, ignore_index, clipper_options)
     finally:
         state.restore()
@@ -168,6 +187,26 @@ class _Verification:
             # Only what the clipper accepted is known to put no gradient on the user's tensors.
             self._check_coupling(ignore_index, backward=bool(results))
         return Verdict(tuple(results), tuple(self.problems), tuple(self.notes), self.tolerance)
+
+    def check_company(self, records: Records, pairs: list[tuple[int, int]]) -> None:
+        replica = self.replica
+
+        def evaluate(batch: Any, rows: int) -> company.Outcome:
+            state, losses = RandomState(), replica.losses(batch)
+            if not replica.drew_random_numbers():
+                state.restore()  # The comparison tells draws by the state that it has set.
+            grads = company.gradients_of(losses, list(replica.parameters.values()))
+            return company.Outcome(losses.detach(), grads, self.tolerance)
+
+        with replica.in_eval_mode() if self.random else contextlib.nullcontext():
+            found = company.compare(records, pairs, evaluate)
+        if found.coupling is not None:
+            self.problems.append(found.coupling)
+        elif not found.was_compared:
+            self.notes.append(
+                "Records could not be compared alone with records in a batch, since their losses "
+                "are random or cannot be computed apart. So the padding was not checked."
+            )
 
     def _differ(self, losses: Tensor, others: Tensor) -> bool:
         return differ(losses, others, self.tolerance, self.losses)

@@ -17,6 +17,7 @@ from transformers.utils import is_datasets_available
 from fastdp._distributed.ddp import unwrapped
 from fastdp._engine.clip_functions import Bounds
 from fastdp.errors import FastDPError
+from fastdp.integrations.coupling_check import CouplingCheck
 from fastdp.integrations.huggingface import refusals
 from fastdp.integrations.huggingface.task_losses import (
     check_against_model,
@@ -184,9 +185,7 @@ class DPTrainer(Trainer):
         self._optimizer_holder().train()
         for part, batch in inputs:
             refusals.check_padding(batch)
-            with self.compute_loss_context_manager():
-                # Not through DDP, whose forward would wait for ranks that have fewer batches.
-                losses = self.compute_loss(self.model, self._prepare_inputs(batch))
+            losses = self._losses(batch)
             if not isinstance(losses, Tensor) or losses.dim() == 0:
                 raise FastDPError(
                     "compute_loss and compute_loss_func must return one loss per record, of shape "
@@ -195,6 +194,8 @@ class DPTrainer(Trainer):
                 )
             part.check_losses(len(losses))
             clipper.backward(losses)
+            if self._coupling is not None:
+                self._coupling.after_backward(part)
             self._draw_loss += losses.detach().sum().to(self._draw_loss) / part.draw_rows
         every = self.args.torch_empty_cache_steps
         if every is not None and self.state.global_step % every == 0:
@@ -273,6 +274,10 @@ class DPTrainer(Trainer):
             defaults["loss_scale"] = _FP16_LOSS_SCALE
         if getattr(self.model, "is_activation_checkpointing", False):
             defaults["schedule"] = "two_pass"  # One pass would hold every layer's activations.
+        has_company = self.args.per_device_train_batch_size > 1
+        self._coupling = (
+            CouplingCheck(self.model, self._loader, self._losses) if has_company else None
+        )
         holder = self._optimizer_holder()
         inner = holder.optimizer
         model = self.model_wrapped if unwrapped(self.model_wrapped) is self.model else self.model
@@ -286,6 +291,11 @@ class DPTrainer(Trainer):
             self.model.eval()
             batches = self._loader.single_records(_RECORDS_CHECKED)
             check_against_model(self.model, map(self._prepare_inputs, batches))
+
+    def _losses(self, batch: Any, rows: int | None = None) -> Any:
+        with self.compute_loss_context_manager():
+            # Not through DDP, whose forward would wait for ranks that have fewer batches.
+            return self.compute_loss(self.model, self._prepare_inputs(batch))
 
     def _optimizer_holder(self) -> Any:
         """Accelerate's innermost wrapper, which schedulers and callbacks go on holding."""
@@ -305,6 +315,15 @@ class DPTrainer(Trainer):
 
 class DPSeq2SeqTrainer(DPTrainer, Seq2SeqTrainer):
     """`DPTrainer` with the evaluation by generation of `transformers.Seq2SeqTrainer`."""
+
+    def prediction_step(
+        self, model: nn.Module, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any
+    ) -> tuple[Any, ...]:
+        loss, *rest = super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)
+        if loss is not None and self.args.predict_with_generate and not prediction_loss_only:
+            # Beside generation, the stock step takes the model's own mean over the batch's tokens.
+            loss = super().prediction_step(model, inputs, prediction_loss_only=True)[0]
+        return loss, *rest
 
 
 def _is_arrow_dataset(dataset: Any) -> bool:

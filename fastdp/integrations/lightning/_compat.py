@@ -1,6 +1,7 @@
 """The private names of Lightning that `DPCallback` relies on. A missing one is refused by name."""
 
 import importlib
+from collections import OrderedDict
 from typing import Any
 
 import lightning
@@ -34,6 +35,16 @@ def seed_workers(loader: Any, rank: int) -> None:
     """Seeds the loader's workers as Lightning would have."""
     data = importlib.import_module("lightning.fabric.utilities.data")
     _private(data, "_auto_add_worker_init_fn")(loader, rank)
+
+
+def step_arguments(trainer: Trainer, batch: Any) -> list[Any]:
+    """The arguments that `training_step` would get for a batch of the loader."""
+    module = trainer.lightning_module
+    batch = trainer.precision_plugin.convert_input(batch)
+    batch = _private(module, "_on_before_batch_transfer")(batch, dataloader_idx=0)
+    batch = trainer.strategy.batch_to_device(batch, dataloader_idx=0)
+    build = _private(trainer.fit_loop.epoch_loop, "_build_kwargs")
+    return list(build(OrderedDict(), batch, 0).values())
 
 
 def is_placeholder(optimizer: Any) -> bool:

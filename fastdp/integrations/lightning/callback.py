@@ -11,6 +11,7 @@ from torch import Tensor
 from fastdp._distributed.ddp import unwrapped
 from fastdp._engine.clip_functions import Bounds
 from fastdp.errors import FastDPError
+from fastdp.integrations.coupling_check import CouplingCheck
 from fastdp.integrations.lightning import _compat
 from fastdp.integrations.lightning.refusals import check_fit, check_loader, refusal
 from fastdp.integrations.private_run import PrivateRun
@@ -45,6 +46,22 @@ def _step_as_forward(module: LightningModule, *args: Any, **kwargs: Any) -> Any:
 
         redirection.enter_context(_replaced(module, "forward", forward))
         return module(*args, **kwargs)
+
+
+def _loss_in(output: Any) -> Any:
+    return output.get("loss") if isinstance(output, Mapping) else output
+
+
+def _trial_losses(trainer: Trainer, is_mean: bool, batch: Any, rows: int) -> Tensor:
+    """What `training_step` gives for a batch that is not trained on, and logs nothing."""
+    module = trainer.lightning_module
+    arguments = _compat.step_arguments(trainer, batch)
+    silenced = _replaced(module, "log", lambda *_, **__: None)
+    with silenced, trainer.precision_plugin.train_step_context():
+        loss = _loss_in(module.training_step(*arguments))
+    if not isinstance(loss, Tensor):
+        raise TypeError("training_step returned no loss")
+    return loss * rows if is_mean and not loss.dim() else loss
 
 
 class DPCallback(Callback):
@@ -113,6 +130,7 @@ class DPCallback(Callback):
         # Undoes all that one fit has changed.
         self._changes = contextlib.ExitStack()
         self._loader: PartLoader | None = None
+        self._coupling: CouplingCheck | None = None
         # From `training_step`, before Lightning divides it by `accumulate_grad_batches`.
         self._loss: Tensor | None = None
 
@@ -184,6 +202,8 @@ class DPCallback(Callback):
         planned = trainer.estimated_stepping_batches
         wrapper = trainer.strategy.model
         model = wrapper if unwrapped(wrapper) is pl_module else pl_module
+        losses_fn = functools.partial(_trial_losses, trainer, self._run.loss_reduction == "mean")
+        self._coupling = CouplingCheck(pl_module, loader, losses_fn)
         trainer.optimizers = [
             self._run.start(model, optimizers[0], loader, trainer.global_step, planned)
         ]
@@ -200,7 +220,7 @@ class DPCallback(Callback):
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit":
             self._changes.close()
-            self._loader = self._loss = None
+            self._loader = self._loss = self._coupling = None
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         self.teardown(trainer, pl_module, "fit")
@@ -245,7 +265,7 @@ class DPCallback(Callback):
             raise refusal("an optimizer that was replaced during the fit, and adds no noise")
         with trainer.precision_plugin.train_step_context():
             output = _step_as_forward(trainer.lightning_module, *args, **kwargs)
-        loss = output.get("loss") if isinstance(output, Mapping) else output
+        loss = _loss_in(output)
         if not isinstance(loss, Tensor):
             raise refusal(
                 "a training_step that returns no loss, as skipping a batch depends on the data. "
@@ -264,10 +284,13 @@ class DPCallback(Callback):
             return
         if loss.dim():
             self._run.clipper.backward(loss)
-            return
-        try:
-            loss.backward()
-        except FastDPError as error:
-            raise FastDPError(
-                f"{error} Under Lightning, training_step may return the losses [B] themselves."
-            ) from error
+        else:
+            try:
+                loss.backward()
+            except FastDPError as error:
+                raise FastDPError(
+                    f"{error} Under Lightning, training_step may return the losses [B] themselves."
+                ) from error
+        assert self._coupling is not None
+        assert self._loader is not None
+        self._coupling.after_backward(self._loader.part)
