@@ -81,4 +81,5 @@ def test_it_matches_the_loop(kind, schedule):
 def test_a_harmless_function_is_copied_for_only_until_it_has_been_seen():
     model, x = model_of("harmless"), torch.randn(6, 2, 9)
     assert_matches_loop(model, [x])
-    assert not overwrites.shield([Harmless.apply(x.requires_grad_()).grad_fn])
+    output = Harmless.apply(x.requires_grad_())
+    assert not overwrites.shield([output.grad_fn])

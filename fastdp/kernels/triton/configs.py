@@ -46,6 +46,8 @@ class Block(NamedTuple):
 GRAM_SHORT = Tiles(16, 16, 64, 4, 2)
 GRAM_GENERAL = Tiles(32, 32, 16, 4, 2)
 PRODUCT_HALF = Tiles(128, 64, 32, 8, 3)
+# With `PRODUCT_HALF`, adding a tile to a sum of any strides spills on sm_80.
+FORMED_GROUPED = Tiles(64, 64, 32, 8, 3)
 PRODUCT_GENERAL = Tiles(64, 64, 16, 8, 2)
 PRODUCT_NARROW = Tiles(16, 16, 32, 4, 2)
 # For 16-bit operands with aligned rows, from here on.

@@ -83,7 +83,7 @@ def grouped_formed(
     layers = [
         tuple(map(grouped.aligned, pair)) for pair in zip(activations, output_grads, strict=True)
     ]
-    B, device, tiles = len(factors), factors.device, configs.PRODUCT_HALF
+    B, device, tiles = len(factors), factors.device, configs.FORMED_GROUPED
     most = max(tiles.needed(g.shape[2], a.shape[2]) for a, g in layers)
     workers, entries = _workers(most, len(layers), B, outs is not None), []
     for number, (a, g) in enumerate(layers):

@@ -6,7 +6,7 @@ Its loop may run zero times, for which Triton 3.6 emits code whose every wgmma p
 import triton
 import triton.language as tl
 
-from fastdp.kernels.triton.device.products import _locate, _write
+from fastdp.kernels.triton.device.products import _locate, write_tile
 from fastdp.kernels.triton.device.tiles import load_tile, load_transposed, multiply_add
 
 
@@ -25,5 +25,5 @@ def sample_tiles(
         y = load_tile(a, window, sample, group, rows, inputs, T, d, AXES, CHANNELS_LAST)
         total = multiply_add(x, y, total, PRECISION)
     inside = (outputs < p)[:, None] & (inputs < d)[None, :]
-    _write(grads, matrix, outputs, inputs, inside, total, False)
+    write_tile(grads, matrix, outputs, inputs, inside, total, False)
     tl.store(squares + tl.program_id(0), tl.sum(tl.sum(total * total, 1)))
