@@ -41,7 +41,8 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
     const double a = gram<kType, kRows>(job.a, i, T), g = gram<kType, kRows>(job.g, i, T);
     if (threadIdx.x < kEntries<kRows>) a_gram[threadIdx.x] = a, g_gram[threadIdx.x] = g;
     __syncthreads();
-    if (threadIdx.x == 0) job.norms[i] = marked(ghost_terms(a_gram, g_gram, T, job.a.width, job.g.width));
+    if (threadIdx.x == 0)
+      job.norms[i] = marked(ghost_terms(a_gram, g_gram, T, job.a.width, job.g.width));
   }
 }
 
