@@ -49,17 +49,18 @@ def _valid_tokens(node: Any, samples: int) -> int | None:
     return sum(counts) if min(counts) == max(counts) else None
 
 
-def _check_mean_divisor(node: Any, samples: int) -> None:
-    """Refuses a cross-entropy whose mean has a divisor that depends on the data."""
+def _checked_mean_divisor(node: Any, samples: int) -> int | None:
+    """A cross-entropy's divisor, which must not depend on the data. None for any other mean."""
     if nodes.operation(node) not in nodes.NLL_LOSSES:
-        return
+        return None
     if nodes.nll_arguments(node)[1] is not None:
         raise refusal("it is divided by the batch's total class weight, which depends on the data")
-    if _valid_tokens(node, samples) is None:
+    if (tokens := _valid_tokens(node, samples)) is None:
         raise refusal(
             "it is averaged over the batch's valid tokens (ignore_index), a count that depends on "
             "the data"
         )
+    return tokens
 
 
 def _is_indexed_by_mask(node: Any) -> bool:
@@ -109,22 +110,19 @@ def _check_constant(quotients: Quotients) -> None:
         raise refusal("it is divided by a tensor, such as a count of valid tokens")
 
 
-def count_of(node: Any, samples: int) -> float:
-    """What one of `Terms.counting` divides by."""
-    operation = nodes.operation(node)
-    if operation == nodes.DIVIDE:
-        return float(nodes.saved_operand(node, 1))
-    if operation == nodes.MEAN:
+def terms_of_mean(node: Any) -> int:
+    """What a mean divides by, if its shapes alone decide that."""
+    if nodes.operation(node) == nodes.MEAN:
         return math.prod(input_shapes(node)[0])
-    if operation in nodes.NLL_LOSSES:
-        return _valid_tokens(node, samples) or 0
     return saved_values.loss_terms(node)
 
 
-def _check_reduction(node: Any, quotients: Quotients, samples: int, loss_reduction: str) -> Any:
+def _check_reduction(
+    node: Any, quotients: Quotients, samples: int, loss_reduction: str
+) -> dict[Any, float | None]:
     """Refuses a node that is not the mean or sum over samples that `loss_reduction` says.
 
-    Returns the node that divides by their count, which is None for a sum.
+    Returns its entry of `Terms.counting`. A sum has none.
     """
     kind = nodes.reduction_of(node)
     if kind is None:
@@ -135,10 +133,9 @@ def _check_reduction(node: Any, quotients: Quotients, samples: int, loss_reducti
             f"it reduces terms of shape {shapes} that do not split into {samples} samples"
         )
     _check_rows_not_picked(node, shapes[0][0])
-    counting = None
+    counting: dict[Any, float | None] = {}
     if kind == "mean":
-        _check_mean_divisor(node, samples)
-        counting = node
+        counting[node] = _checked_mean_divisor(node, samples)
     else:
         # A sum that is divided by the number of its samples or terms is a mean. A tensor may be a
         # count of valid terms, which will do only if each sample has as many.
@@ -147,8 +144,10 @@ def _check_reduction(node: Any, quotients: Quotients, samples: int, loss_reducti
         is_nll = quotients and nodes.operation(node) in nodes.NLL_LOSSES
         valid = {_valid_tokens(node, samples) if is_nll else terms}
         for i, (quotient, divisor) in reversed(list(enumerate(quotients))):
-            if float(divisor) in (counts | valid if _is_python_number(divisor) else valid):
-                kind, counting, quotients = "mean", quotient, quotients[:i] + quotients[i + 1 :]
+            count = float(divisor)
+            if count in (counts | valid if _is_python_number(divisor) else valid):
+                counting[quotient] = count
+                kind, quotients = "mean", quotients[:i] + quotients[i + 1 :]
                 break
     _check_constant(quotients)
     if kind == "mean":
@@ -212,7 +211,9 @@ class Terms(NamedTuple):
     reductions: set[Any]  # The nodes that turn per-sample terms into scalars.
     common: set[Any]  # The sites where a term of parameters alone is added.
     closed_stacks: set[Any]  # The stacks of scalars that were taken for the samples' losses.
-    counting: set[Any]  # The nodes that divide by a multiple of the number of samples.
+    # The nodes that divide by a multiple of the number of samples, with that multiple if it has
+    # been read: to read it again would wait for the device. Else see `terms_of_mean`.
+    counting: dict[Any, float | None]
 
 
 def _is_stack_of_scalars(edge: Edge) -> bool:
@@ -225,7 +226,7 @@ def find_terms(loss: Tensor, samples: int, loss_reduction: str, *, opens_stacks:
 
     With `opens_stacks`, a stack of scalars holds terms of the whole batch, and else one a sample.
     """
-    found = Terms(set(), set(), set(), set())
+    found = Terms(set(), set(), set(), {})
     # For each way from the loss to a term: the divisions that are taken for constants.
     constants: set[Any] = set()
 
@@ -251,15 +252,15 @@ def find_terms(loss: Tensor, samples: int, loss_reduction: str, *, opens_stacks:
             adds_stack = False
         if not adds_stack and any(math.prod(shape) != 1 for shape in input_shapes(node)):
             counting = _check_reduction(node, quotients, samples, loss_reduction)
-            found.counting.update([] if counting is None else [counting])
-            constants.update(one.node for one in quotients if one.node is not counting)
+            found.counting.update(counting)
+            constants.update(one.node for one in quotients if one.node not in counting)
             found.reductions.add(node)
             return []
         quotients = _with_quotient(node, quotients)
         return [((child, quotients), i) for child, i in edges]
 
     behind([(loss.grad_fn, ())], follow)
-    if constants & found.counting:
+    if constants & found.counting.keys():
         raise refusal(
             "the division that averages a sum over samples also divides another term, whose "
             "weight would depend on the batch's size"

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fastdp._engine import exact_means, graph
 from fastdp._engine.input_marks import is_broadcast
-from fastdp._engine.loss_terms import Terms, count_of, find_terms, input_shapes, refusal
+from fastdp._engine.loss_terms import Terms, find_terms, input_shapes, refusal, terms_of_mean
 from fastdp._engine.objective import Objective
 from fastdp._engine.parameters import Slots
 from fastdp._engine.rows.layouts import SILENT, Regular
@@ -72,8 +72,10 @@ class ScalarObjective(Objective):
         terms = self._terms_of(loss_reduction, calls)
         if terms.counting and exact_means.has_16_bits(self.survey):
             self.root_seed = self.seed / self.samples
-            shares = {node: count_of(node, self.samples) / self.samples for node in terms.counting}
-            self._undoing = [(n, exact_means.dividing_by(s, n)) for n, s in shares.items()]
+            self._undoing = []
+            for node, count in terms.counting.items():
+                share = (terms_of_mean(node) if count is None else count) / self.samples
+                self._undoing.append((node, exact_means.dividing_by(share, node)))
 
     def _terms_of(self, loss_reduction: str, calls: int) -> Terms:
         def find(*, opens_stacks: bool) -> Terms:

@@ -59,10 +59,7 @@ class CouplingCheck:
         return self._widest != before
 
     def _compare(self, indices: Sequence[int]) -> Finding:
-        records, found = (
-            Records(self._loader.dataset, self._loader.collate_fn),
-            Finding(None, False),
-        )
+        records = Records(self._loader.dataset, self._loader.collate_fn)
         try:
             others = records.spread(2 if self._has_run else _RECORDS_MEASURED)
             pairs = records.telling([*indices, *others])

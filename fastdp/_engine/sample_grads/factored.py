@@ -73,11 +73,6 @@ class BiasGrad(SampleGrad):
 class OutputLayerGrad(SampleGrad):
     """The sample grad of a linear layer whose weight an embedding may share."""
 
-    @property
-    @abstractmethod
-    def sizes(self) -> tuple[int, int, int]:
-        """T, d and p."""
-
     @abstractmethod
     def in_memory(self) -> "LinearGrad":
         """The same, with activations and output gradients held as tensors."""
@@ -123,11 +118,6 @@ class LinearGrad(OutputLayerGrad, FactoredGrad):
             wanted = choose_route(costs, can_stream=True, can_keep=can_keep)
         self.route = wanted
         return self.kept() if wanted == KEEP else self
-
-    @property
-    def sizes(self) -> tuple[int, int, int]:
-        a, g = self.tensors
-        return a.shape[1], a.shape[2], g.shape[2]
 
     def in_memory(self) -> "LinearGrad":
         return self

@@ -112,11 +112,6 @@ class LogitsGrad(OutputLayerGrad):
         super().__init__(head.hidden, scales)
         self._head, self._summary, self._ids, self.route = head, summary, ids, route
 
-    @property
-    def sizes(self) -> tuple[int, int, int]:
-        _, rows, d = self._head.hidden.shape
-        return rows, d, len(self._head.weight)
-
     def in_memory(self) -> LinearGrad:
         hidden, scales = self.tensors
         grads = torch.cat([piece.grads for piece in self._head.pieces()])

@@ -27,18 +27,15 @@ def _contents(value: Any, depth: int = 5) -> tuple[list[Tensor], list[int]]:
         return [value], []
     if isinstance(value, np.ndarray):
         return [], [value[:1].size if value.ndim else 0]
-    if isinstance(value, str | bytes) or (
-        isinstance(value, list) and value and isinstance(value[0], int | float)
-    ):
+    is_numbers = isinstance(value, list) and value and isinstance(value[0], int | float)
+    if is_numbers or isinstance(value, str | bytes):
         return [], [len(value)]
-    parts = (
-        [_contents(one, depth - 1) for one in items_of(value, any_object=True).values()]
-        if depth
-        else []
-    )
-    return [x for tensors, _ in parts for x in tensors], [
-        n for _, lengths in parts for n in lengths
-    ]
+    tensors, lengths = [], []
+    for item in items_of(value, any_object=True).values() if depth else ():
+        own_tensors, own_lengths = _contents(item, depth - 1)
+        tensors += own_tensors
+        lengths += own_lengths
+    return tensors, lengths
 
 
 def widths(batch: Any) -> list[int]:

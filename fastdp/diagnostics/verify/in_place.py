@@ -16,13 +16,13 @@ from fastdp._torch_compat.modules import Dropout
 from fastdp._torch_compat.tensors import version_of
 from fastdp.diagnostics.verify.company import Outcome, gradients_of
 from fastdp.kernels.reference.precision import in_full_precision, widen
+from fastdp.kernels.tensor_cores import HALVES
 
 _TOLERANCE, _TOLERANCE_IN_16_BITS = 1e-4, 0.1
 # Beyond this, gradients in float32 and without checkpointing may not fit where training does.
 _MOST_PARAMETERS = 2**28
 # Buffers up to this size are put back if they are written to, as counters and metrics are.
 _MOST_RESTORED = 2**16
-_HALVES = (torch.float16, torch.bfloat16)
 
 
 class _InFloat32(TorchFunctionMode):
@@ -40,8 +40,8 @@ class _InFloat32(TorchFunctionMode):
             return type(value)(map(self._widened, value))
         if type(value) in (Tensor, ModelOutput, nn.Parameter):
             value = self._stand_ins.get(id(value), value)
-            return value.float() if value.dtype in _HALVES else value
-        return torch.float32 if isinstance(value, torch.dtype) and value in _HALVES else value
+            return value.float() if value.dtype in HALVES else value
+        return torch.float32 if isinstance(value, torch.dtype) and value in HALVES else value
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
@@ -53,7 +53,7 @@ class _InFloat32(TorchFunctionMode):
         args = (*args[:1], *self._widened(args[1:])) if writes else self._widened(args)
         with torch.autocast(self._device, enabled=False):
             result = func(*args, **{key: self._widened(value) for key, value in kwargs.items()})
-        self.has_rounded |= any(tensor.dtype in _HALVES for tensor in tensors_in(result))
+        self.has_rounded |= any(tensor.dtype in HALVES for tensor in tensors_in(result))
         return result
 
 
