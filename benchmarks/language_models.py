@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 
-def _transformers() -> Any:
-    """It looks for an optional package called `kernels`, and must not find this folder's."""
+def import_transformers() -> Any:
+    """Imports it so that it does not take this folder's `kernels` for an optional package."""
     held = sys.modules.get("kernels")
     sys.modules["kernels"] = None  # type: ignore[assignment]
     try:
@@ -41,7 +41,7 @@ class OnIds(nn.Module):
 
 
 def bert(layers: int, width: int, vocabulary: int, length: int) -> nn.Module:
-    hf = _transformers()
+    hf = import_transformers()
     config = hf.BertConfig(
         vocab_size=vocabulary,
         hidden_size=width,
@@ -56,7 +56,7 @@ def bert(layers: int, width: int, vocabulary: int, length: int) -> nn.Module:
 
 
 def gpt2(layers: int, width: int, vocabulary: int, length: int, tied: bool = False) -> nn.Module:
-    hf = _transformers()
+    hf = import_transformers()
     config = hf.GPT2Config(
         vocab_size=vocabulary,
         n_embd=width,
@@ -77,7 +77,7 @@ def gpt2(layers: int, width: int, vocabulary: int, length: int, tied: bool = Fal
 def llama(
     layers: int, width: int, vocabulary: int, length: int, mlp: int, lora_rank: int = 0
 ) -> nn.Module:
-    hf = _transformers()
+    hf = import_transformers()
     config = hf.LlamaConfig(
         vocab_size=vocabulary,
         hidden_size=width,
@@ -100,7 +100,7 @@ def llama(
 def mixture(
     layers: int, width: int, vocabulary: int, experts: int, expert_width: int, each_token: int
 ) -> nn.Module:
-    hf = _transformers()
+    hf = import_transformers()
     config = hf.Qwen3MoeConfig(
         vocab_size=vocabulary,
         hidden_size=width,

@@ -252,14 +252,15 @@ class ClipperCore:
                 action(PreparedBackward(rows, self.clip_function, self.sum, sample_mask))
         except FastDPError:
             # Perhaps the model has begun to do something that only interception can follow.
-            attachment.start_intercepting()
+            attachment.watch.widen()
             raise
         finally:
             autocast.forget()
             if objective.streams is not None:
                 objective.streams.give_back()
-        if objective.samples > 1 and not self._extras:
-            attachment.stop_intercepting_if_idle()
+        is_telling = objective.samples > 1 and not self._extras
+        if is_telling and attachment.watch.is_learning and not attachment.was_compiled:
+            attachment.watch.narrow()
 
     def _refuse_second_backward(self) -> None:
         if not all(slot.is_cleared() for slot in self.slots):
@@ -277,7 +278,7 @@ class ClipperCore:
             return refusals.ADDED_LATER
         if self._attachment.was_compiled:
             return refusals.COMPILED
-        return None if self._attachment.is_intercepting else refusals.INTERCEPTION_WAS_OFF
+        return None if self._attachment.watch.is_everywhere else refusals.INTERCEPTION_WAS_OFF
 
     def _refreshed(self) -> list[Slot]:
         """Refreshes, and returns the parameters that the model has gained."""
@@ -293,7 +294,7 @@ class ClipperCore:
     def _guard(self, members: list[Member]) -> list[Slot]:
         added = self.slots.update(members + self._extras)
         if added:
-            self._attachment.start_intercepting()
+            self._attachment.watch.widen()
             self.sum.invalidate(
                 "dates from before the Clipper knew it, so it is not clipped", added
             )

@@ -37,7 +37,7 @@ ADDED_LATER = (
     "It was added after the Clipper was made, and is watched from now on: run the step again."
 )
 INTERCEPTION_WAS_OFF = (
-    "Earlier steps used only DP layers, so other calls were not watched. They are from now on: "
+    "Where earlier steps used only DP layers, other calls were not watched. They are from now on: "
     "run the step again."
 )
 COMPILED = (

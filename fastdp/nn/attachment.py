@@ -6,17 +6,18 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from fastdp._containers import tensors_in
 from fastdp._engine.interception.mode import Interceptor
-from fastdp._engine.interception.scope import CompiledScope, innermost_scope
+from fastdp._engine.interception.scope import CompiledScope
 from fastdp._engine.sites.ports import Port
-from fastdp._torch_compat.modules import is_compile_wrapper, own_children, own_parameters
-from fastdp._torch_compat.runtime import is_being_compiled, is_in_backward, pop_mode, push_mode
+from fastdp._torch_compat.modules import is_compile_wrapper, own_parameters
+from fastdp._torch_compat.runtime import is_being_compiled
 from fastdp.nn.inspection import forward_check
 from fastdp.nn.layers import DPLayer, Embedding
+from fastdp.nn.watching import Watch, enter_scope, leave_scope
 
 # A module answers to one clipper. The hooks on the model keep an attachment alive.
 _attachments: weakref.WeakValueDictionary[int, "Attachment"] = weakref.WeakValueDictionary()
@@ -56,24 +57,17 @@ def _needs_scope(module: nn.Module) -> bool:
     return not isinstance(module, DPLayer) and (loose or tables)
 
 
-def _enter_scope(module: nn.Module) -> None:
-    scope = getattr(module, "_scope", None)
-    if scope is not None and is_being_compiled():
-        push_mode(scope)
-
-
-def _leave_scope(module: nn.Module) -> None:
-    scope = getattr(module, "_scope", None)
-    if scope is not None and innermost_scope() is scope:
-        pop_mode()
+def _bracket(
+    module: nn.Module, before: Callable[..., None], after: Callable[..., None]
+) -> list[RemovableHandle]:
+    return [
+        module.register_forward_pre_hook(ModuleHook(before), with_kwargs=True, prepend=True),
+        module.register_forward_hook(ModuleHook(after), with_kwargs=True, always_call=True),
+    ]
 
 
 class Attachment:
-    """The ports and hooks of one clipper on its model. It takes over from any earlier clipper.
-
-    While `is_intercepting`, the interceptor is active from the outermost call of any module to the
-    end of that call. It is turned off once a step has shown that the DP layers do all the work.
-    """
+    """The ports and hooks of one clipper on its model. It takes over from any earlier clipper."""
 
     def __init__(
         self,
@@ -82,7 +76,7 @@ class Attachment:
         after_forward: Callable[..., None],
         on_takeover: Callable[[], None],
     ) -> None:
-        self._model, self.on_takeover = model, on_takeover
+        self.on_takeover = on_takeover
         self._modules = dict(model.named_modules())
         for module in self._modules.values():
             if earlier := _attachments.get(id(module)):
@@ -90,7 +84,7 @@ class Attachment:
         self.interceptor = Interceptor(channel)
         self._after_forward = after_forward
         self._ports: list[Port] = []
-        self._hooks = self._bracket(model, self._before_model, self._after_model)
+        self._hooks = _bracket(model, self._before_model, self._after_model)
         for name, module in self._modules.items():
             if isinstance(module, DPLayer):
                 vars(module)["_port"] = port = LayerPort(module, self.interceptor)
@@ -102,48 +96,16 @@ class Attachment:
                 _attachments[id(module)] = self
             if check := forward_check(name, module):
                 self._hooks.append(module.register_forward_pre_hook(ModuleHook(check)))
-        self.is_intercepting = False
-        self._watching: list[RemovableHandle] = []
-        # The module whose call activated the interceptor.
-        self._outermost: nn.Module | None = None
-        # Frozen parameters outside DP layers, which may be unfrozen while interception is off.
-        self._loose: list[Tensor] = []
         self._has_empty_input = False
-        self.start_intercepting()
+        self.watch = Watch(model, self.interceptor, _bracket)
 
     @property
     def was_compiled(self) -> bool:
         """Whether a compiled graph of the model has run backward."""
         return any(port.was_compiled for port in self._ports)
 
-    def start_intercepting(self) -> None:
-        """Has the model's torch calls watched from its next forward on."""
-        if self.is_intercepting:
-            return
-        self.is_intercepting = True
-        for module in self._model.modules():
-            plain = isinstance(module, DPLayer) and not own_children(module)
-            # TorchScript takes no hooks. Its parameters' guards refuse it if it trains.
-            if module is self._model or plain or isinstance(module, torch.jit.ScriptModule):
-                continue
-            if next(module.parameters(), None) is not None:
-                self._watching += self._bracket(module, self._before, self._after)
-
-    def stop_intercepting_if_idle(self) -> None:
-        """Turns interception off if the last step, which went well, used only DP layers."""
-        if not self.is_intercepting or self.interceptor.needed or self.was_compiled:
-            return
-        self._loose = [
-            parameter
-            for module in self._model.modules()
-            if getattr(module, "_port", None) is None
-            for parameter in module.parameters(recurse=False)
-        ]
-        if not any(parameter.requires_grad for parameter in self._loose):
-            self._stop_intercepting()
-
     def remove(self) -> None:
-        self._stop_intercepting()
+        self.watch.remove()
         for hook in self._hooks:
             hook.remove()
         self._ports.clear()
@@ -153,63 +115,20 @@ class Attachment:
                 vars(module).pop("_port", None)
                 vars(module).pop("_scope", None)
 
-    def _stop_intercepting(self) -> None:
-        self._deactivate()
-        for hook in self._watching:
-            hook.remove()
-        self.is_intercepting, self._watching = False, []
-
-    @staticmethod
-    def _bracket(
-        module: nn.Module, before: Callable[..., None], after: Callable[..., None]
-    ) -> list[RemovableHandle]:
-        return [
-            module.register_forward_pre_hook(ModuleHook(before), with_kwargs=True, prepend=True),
-            module.register_forward_hook(ModuleHook(after), with_kwargs=True, always_call=True),
-        ]
-
     def _before_model(self, model: nn.Module, args: Any, kwargs: Any) -> None:
-        _enter_scope(model)
+        enter_scope(model)
         # What torch.compile returns would be compiled again whenever the interceptor came or went.
         if is_being_compiled() or is_compile_wrapper(model):
             return
         inputs = tensors_in(*args, *kwargs.values())
         self._has_empty_input = bool(inputs) and inputs[0].shape[:1] == (0,)
-        if not torch.is_grad_enabled():
-            return
-        if self.interceptor.needed or any([parameter.requires_grad for parameter in self._loose]):
-            self.start_intercepting()
-        if self.is_intercepting:
-            self.interceptor.note_inputs([*args, *kwargs.values()])
-            if not self.interceptor.is_active:
-                self.interceptor.__enter__()
-                self._outermost = model
-            elif self._outermost is not None:
-                # It was left active by a call that KeyboardInterrupt ended without hooks.
-                self._outermost = model
-
-    def _before(self, module: nn.Module, args: Any, kwargs: Any) -> None:
-        _enter_scope(module)
-        if is_being_compiled() or not torch.is_grad_enabled() or self.interceptor.is_active:
-            return
-        # What a checkpoint runs again in backward has had its marks since the forward.
-        if not is_in_backward():
-            self.interceptor.note_inputs([*args, *kwargs.values()])
-        self.interceptor.__enter__()
-        self._outermost = module
-
-    def _after(self, module: nn.Module, *_: Any) -> None:
-        _leave_scope(module)
-        if not torch.compiler.is_compiling() and module is self._outermost:
-            self._deactivate()
-
-    def _deactivate(self) -> None:
-        if self._outermost is not None and self.interceptor.is_active:
-            self.interceptor.__exit__(None, None, None)
-        self._outermost = None
+        if torch.is_grad_enabled():
+            self.watch.enter_model(args, kwargs)
 
     def _after_model(self, model: nn.Module, *call: Any) -> None:
-        self._after(model)
+        leave_scope(model)
+        if not torch.compiler.is_compiling():
+            self.watch.leave(model, call[-1])
         # After an exception the output is None, and older torch gives no keyword arguments.
         if len(call) == 3:
             self._after_forward(model, *call)

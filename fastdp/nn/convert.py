@@ -9,6 +9,8 @@ from fastdp import nn as dp
 Model = TypeVar("Model", bound=nn.Module)
 
 _DP_LAYERS = {getattr(nn, name): getattr(dp, name) for name in dp.__all__}
+# By name, since importing Transformers takes seconds.
+_CONV1D = "transformers.pytorch_utils", "Conv1D"
 
 
 def check_model(model: object) -> None:
@@ -19,9 +21,10 @@ def check_model(model: object) -> None:
 def convert(model: Model) -> Model:
     """Makes each `nn.Linear`, `nn.Conv2d` and so on its `fastdp.nn` subclass, in place.
 
-    The modules and their parameters stay the same objects, so `state_dict` keys, hooks,
-    `isinstance` results and outputs do not change. Subclasses of torch's layers are left alone,
-    since they may compute something else. Returns `model`.
+    The `Conv1D` of Transformers gets such a subclass too. The modules and their parameters stay the
+    same objects, so `state_dict` keys, hooks, `isinstance` results and outputs do not change.
+    Subclasses of those layers are left alone, since they may compute something else. Returns
+    `model`.
 
     Raises:
         TypeError: If `model` is not a module.
@@ -35,4 +38,8 @@ def convert(model: Model) -> Model:
     for module in model.modules():
         if type(module) in _DP_LAYERS:
             module.__class__ = _DP_LAYERS[type(module)]
+        elif (type(module).__module__, type(module).__name__) == _CONV1D:
+            from fastdp.nn.transformers_layers import Conv1D
+
+            module.__class__ = Conv1D
     return model

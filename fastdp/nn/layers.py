@@ -61,8 +61,7 @@ class DPLayer(nn.Module):
         if not watched:
             return self._run_site(port, input, weight, bias, True)
         with without_torch_function():
-            on_data = port.interceptor.is_data(input)
-            port.interceptor.needed |= not on_data
+            on_data = port.interceptor.takes_data(input)
             output = self._run_site(port, input, weight, bias, on_data)
             return port.interceptor.sites.marked(output, on_data)
 

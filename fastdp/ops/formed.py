@@ -56,12 +56,17 @@ def grouped_formed(
     )
 
 
+def _sees_none_marked(marked: Tensor) -> bool:
+    """Only a CPU's values are read, since any other device would make the host wait."""
+    return marked.is_cpu and not (has_data(marked) and marked.min().item() < 0)
+
+
 def resolved(marked: Tensor, form: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor | None]:
     """Replaces the marked samples' entries of `[B]` or `[N,B]` by the squared norms from `form`.
 
     It also returns 1 for those samples and 0 for the others, or None if the host sees only zeros.
     """
-    if marked.is_cpu and not (has_data(marked) and marked.min().item() < 0):
+    if _sees_none_marked(marked):
         return marked, None
     least = marked if marked.dim() == 1 else marked.amin(0)
     is_marked = torch.lt(least, 0, out=torch.empty_like(least))

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import itertools
 import types
 from collections.abc import Callable
 from typing import Any
@@ -19,6 +20,7 @@ from fastdp._engine.interception import (
     recurrent_functions,
     slow_rule,
 )
+from fastdp._engine.interception.module_calls import ModuleCalls
 from fastdp._engine.interception.origins import (
     DATA,
     WEIGHT,
@@ -32,7 +34,7 @@ from fastdp._engine.interception.origins import (
 from fastdp._engine.interception.site_factory import Sites, is_checkpointed, outside_checkpoints
 from fastdp._engine.model_outputs import ModelOutput
 from fastdp._engine.sites.contract import sites_are_made
-from fastdp._torch_compat.runtime import active_modes, mode_count, without_torch_function
+from fastdp._torch_compat.runtime import active_modes, mode_at, mode_count, without_torch_function
 from fastdp._torch_compat.tensors import BASE_QUERY, base_of
 from fastdp.errors import FastDPError
 
@@ -124,6 +126,7 @@ class Interceptor(TorchFunctionMode):
     def __init__(self, channel: int) -> None:
         super().__init__()
         self.sites = Sites(channel)
+        self.calls = ModuleCalls()
         # Whether it has seen a weight at all, and whether under a checkpoint.
         self.needed = self.needed_in_backward = False
         # Whether the model was given arrays, lists or text, to make tensors of.
@@ -135,6 +138,10 @@ class Interceptor(TorchFunctionMode):
     def is_active(self) -> bool:
         return mode_count() > 0 and self in active_modes()
 
+    @property
+    def is_innermost(self) -> bool:
+        return (depth := mode_count()) > 0 and mode_at(depth - 1) is self
+
     def __torch_function__(
         self, func: Function, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
@@ -142,9 +149,19 @@ class Interceptor(TorchFunctionMode):
             return func(*args, **(kwargs or {}))
         return self.run(func, args, kwargs or {})
 
-    def is_data(self, tensor: Tensor) -> bool:
+    def note_need(self) -> None:
+        self.needed = True
+        self.calls.note_need()
+
+    def takes_data(self, tensor: Tensor) -> bool:
+        """Whether a DP layer's input is data. If not, its output is a weight to be followed."""
         raw = self.raw_inputs and _takes_in_raw_data("", [tensor], {})
-        return raw or self.sites.is_data(tensor)
+        if not (raw or self.sites.is_data(tensor)):
+            self.note_need()
+            return False
+        if self.calls.is_learning:
+            self.calls.note_used([tensor])
+        return True
 
     def note_inputs(self, inputs: Any) -> None:
         """Marks the arguments of a call of the model as sample data."""
@@ -168,9 +185,12 @@ class Interceptor(TorchFunctionMode):
         if name == "requires_grad_" and is_marked_data(args[0]) and not args[0].requires_grad:
             # Transformers does this to its embeddings' output, for checkpointing.
             input_marks.mark_activation(args[0])
-            self.needed = True
-        origins = [origin(tensor, channel) for tensor in _sources(name, args, kwargs)]
+            self.note_need()
+        sources = _sources(name, args, kwargs)
+        origins = [origin(tensor, channel) for tensor in sources]
         on_data = DATA in origins
+        if on_data and self.calls.is_learning:
+            self.calls.note_used(itertools.compress(sources, map(DATA.__eq__, origins)))
         if self.raw_inputs and not on_data:
             on_data = _takes_in_raw_data(name, args, kwargs)
         if on_data and _takes_batch_statistics(func, args, kwargs):
@@ -179,7 +199,7 @@ class Interceptor(TorchFunctionMode):
                 "mixes samples. Use GroupNorm, or running statistics that stay as they are."
             )
         if WEIGHT in origins and sites_are_made():
-            self.needed = True
+            self.note_need()
             self.needed_in_backward |= is_checkpointed()
             with contextlib.nullcontext() if on_data else outside_checkpoints():
                 result = self._with_sites(func, name, on_data, args, kwargs)
@@ -194,16 +214,19 @@ class Interceptor(TorchFunctionMode):
         return result
 
     def _mark_results(self, name: str, args: Any, kwargs: dict[str, Any], result: Any) -> None:
-        written = args[0] if name == "__setitem__" else result
+        written = tensors_in(args[0] if name == "__setitem__" else result)
         if name == "__setitem__" or (args and result is args[0] and name.endswith("_")):
-            if (base := base_of(written)) is not None:
+            if (base := base_of(args[0])) is not None:
                 mark_data(base)
+                written.append(base)
         elif not isinstance(result, Tensor):
             # A function such as `broadcast_tensors` may return a weight as it was.
-            written = [one for one in tensors_in(result) if one.grad_fn or not one.requires_grad]
-        for tensor in tensors_in(written):
+            written = [one for one in written if one.grad_fn or not one.requires_grad]
+        for tensor in written:
             if not isinstance(tensor, torch.nn.Parameter):
                 mark_data(tensor)
+        if self.calls.is_learning:
+            self.calls.note_held(written)
 
     def _with_sites(
         self, func: Function, name: str, on_data: bool, args: Any, kwargs: dict[str, Any]
