@@ -50,7 +50,7 @@ def without_launches() -> Iterator[None]:
         (triton, "why_missing", lambda device_type: None),
         (launch, "device_function", lambda name: kernel),
         (tensor_cores, "serve", lambda tensor: tensor.dtype in HALVES),
-        (formed, "_sees_none_marked", lambda marked: False),
+        (formed, "rows_with_marks", lambda marked: None),
     ]
     with contextlib.ExitStack() as stack:
         for patch in patches:

@@ -65,21 +65,41 @@ std::vector<Kept> kept(const Addresses& grads, int dtype, const Sizes& sizes,
   return tensors;
 }
 
-void linear_ghost_norms(Target target, PyRows a, PyRows g, Address norms) {
-  const Triple& shape = std::get<2>(a);
-  const GhostJob job{rows(a), rows(g), shape[0], shape[1], floats(norms)};
+using Layers = std::vector<PyRows>;
+
+void linear_ghost_norms(Target target, const Layers& a, const Layers& g, Address norms) {
   const auto plain = [](const Rows& x) { return x.data.dtype == DType::kFloat32 && x.stride == 1; };
-  if (job.T > kMaxGhostRows && !(std::get<0>(target) < 0 && plain(job.a) && plain(job.g)))
-    throw std::invalid_argument("too many rows for the ghost kernel");
-  FASTDP_RUN(linear_ghost_norms, job, target);
+  for (size_t n = 0; n < a.size(); ++n) {
+    const Triple& shape = std::get<2>(a[n]);
+    const GhostJob job{rows(a[n]), rows(g.at(n)), shape[0], shape[1], floats(norms) + n * shape[0]};
+    if (job.T > kMaxGhostRows && !(std::get<0>(target) < 0 && plain(job.a) && plain(job.g)))
+      throw std::invalid_argument("too many rows for the ghost kernel");
+    FASTDP_RUN(linear_ghost_norms, job, target);
+  }
 }
 
-void linear_clipped_sum(Target target, PyRows a, PyRows g, Address factors, Address sum,
-                        bool accumulate) {
-  const Triple& shape = std::get<2>(a);
-  const LinearSumJob job{rows(a),         rows(g),     shape[0],  shape[1],
-                         floats(factors), floats(sum), accumulate};
-  run(job, target, cpu::kernels().linear_clipped_sum, nullptr);
+void linear_clipped_sums(Target target, const Layers& a, const Layers& g, Address factors,
+                         int64_t factors_stride, const Addresses& sums, bool accumulate) {
+  for (size_t n = 0; n < a.size(); ++n) {
+    const Triple& shape = std::get<2>(a[n]);
+    const float* own = floats(factors) + n * factors_stride;
+    const LinearSumJob job{rows(a[n]), rows(g.at(n)),      shape[0],  shape[1],
+                           own,        floats(sums.at(n)), accumulate};
+    run(job, target, cpu::kernels().linear_clipped_sum, nullptr);
+  }
+}
+
+// It adds to the `sums`, each an address and two strides. With none, it writes `norms`.
+void linear_formed(Target target, const Layers& a, const Layers& g, Address factors,
+                   int64_t factors_stride, const std::vector<Triple>& sums, Address norms) {
+  for (size_t n = 0; n < a.size(); ++n) {
+    const Triple &shape = std::get<2>(a[n]), sum = sums.empty() ? Triple{} : sums.at(n);
+    const float* own = floats(factors) + n * factors_stride;
+    float* squares = sums.empty() ? floats(norms) + n * shape[0] : nullptr;
+    const FormedJob job{rows(a[n]), rows(g.at(n)),  shape[0], shape[1], own,
+                        squares,    floats(sum[0]), sum[1],   sum[2]};
+    run(job, target, cpu::kernels().linear_formed, nullptr);
+  }
 }
 
 // The indices are on the host, and are checked here, since Python would take far longer.
@@ -113,9 +133,11 @@ void kept_norms(Target target, const Addresses& grads, int dtype, const Sizes& s
 }
 
 void kept_clipped_sums(Target target, const Addresses& grads, int dtype, const Sizes& sizes,
-                       int64_t B, Address factors, const Addresses& sums, bool accumulate) {
+                       int64_t B, Address factors, int64_t factors_stride, const Addresses& sums,
+                       bool accumulate) {
   const auto tensors = kept(grads, dtype, sizes, sums);
-  const KeptSumsJob job{tensors.data(), int64_t(tensors.size()), B, floats(factors), accumulate};
+  const KeptSumsJob job{tensors.data(), int64_t(tensors.size()), B, floats(factors),
+                        accumulate,     factors_stride};
   FASTDP_RUN(kept_clipped_sums, job, target);
 }
 
@@ -219,7 +241,8 @@ PYBIND11_MODULE(_C, module) {
   module.def("limit_isa", cpu::limit_isa);
   module.def("why_cuda_unusable", why_cuda_unusable);
   module.def("linear_ghost_norms", linear_ghost_norms);
-  module.def("linear_clipped_sum", linear_clipped_sum);
+  module.def("linear_clipped_sums", linear_clipped_sums);
+  module.def("linear_formed", linear_formed);
   module.def("segment_norms", segment_norms);
   module.def("segment_products", segment_products);
   module.def("kept_norms", kept_norms);

@@ -37,7 +37,8 @@ from fastdp.errors import FastDPError
 from fastdp.kernels.numerics import wide
 from fastdp.nn.attachment import Attachment
 from fastdp.nn.convert import check_model, convert
-from fastdp.nn.inspection import extra_members, inspect_model
+from fastdp.nn.inspection import Inspector, extra_members, inspect_model
+from fastdp.ops import backends
 from fastdp.ops.checks import positive
 
 _SCHEDULES = {"one_pass": schedules.one_pass, "two_pass": schedules.two_pass}
@@ -140,6 +141,7 @@ class ClipperCore:
         self.sum = self.topology.sum
         self.measured: Measured | None = None
         self._assigner, self._broadcasts = RowAssigner(), BroadcastWatch()
+        self._inspector = Inspector(self.model, self._extras)
         self._was_replaced = False
 
         convert(self.model)
@@ -243,11 +245,13 @@ class ClipperCore:
         attachment = self._attachment
         if attachment.interceptor.needed_in_backward:
             objective.recomputation = attachment.interceptor
+        if self.topology.is_sharded:
+            objective.patience = 0  # A unit's weights are freed when its backward ends.
         objective.why_unwatched = lambda slot: self._why_unwatched(slot, added)
         try:
             sample_mask = _combined([keep, *self.sum.hooks.sample_mask()], objective)
             self.sum.check()
-            with torch.no_grad():
+            with torch.no_grad(), backends.one_request():
                 rows = self._assigner.assign_rows(objective, owners)
                 action(PreparedBackward(rows, self.clip_function, self.sum, sample_mask))
         except FastDPError:
@@ -287,9 +291,14 @@ class ClipperCore:
             if self._was_replaced:
                 cause = "A newer Clipper or NormMonitor took over this one's model. Use that one"
             raise FastDPError(f"{cause}, with a DPOptimizer of its own.")
-        members = inspect_model(self.model)
-        self.topology.check_members(members)
-        return self._guard(members)
+        if (members := self._inspector.changed_members()) is None:
+            return []
+        try:
+            self.topology.check_members(members)
+            return self._guard(members)
+        except BaseException:
+            self._inspector.forget()
+            raise
 
     def _guard(self, members: list[Member]) -> list[Slot]:
         added = self.slots.update(members + self._extras)

@@ -27,6 +27,16 @@ struct LinearSumJob {
   bool accumulate;
 };
 
+// One of `norms` and `sum` is null.
+struct FormedJob {
+  Rows a, g;
+  int64_t B, T;
+  const float* factors;  // [B]
+  float* norms;          // [B]
+  float* sum;            // [p, d], to be added to
+  int64_t output_stride, column_stride;
+};
+
 // a [n,T,d] and g [n,T,p]. Segment s has the indices order[bounds[s]] to order[bounds[s+1] - 1].
 struct Segments {
   Rows a, g;
@@ -62,8 +72,9 @@ struct KeptNormsJob {
 struct KeptSumsJob {
   const Kept* tensors;
   int64_t N, B;
-  const float* factors;  // [B]
+  const float* factors;  // [B] for each tensor, `factors_stride` apart
   bool accumulate;
+  int64_t factors_stride = 0;
 };
 
 struct FactorsJob {

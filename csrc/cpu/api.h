@@ -18,6 +18,7 @@ struct Kernels {
   void (*conv_ghost_norms)(const ConvJob&, int threads);
   void (*conv_clipped_sum)(const ConvSumJob&, int threads);
   void (*linear_clipped_sum)(const LinearSumJob&, int threads);
+  void (*linear_formed)(const FormedJob&, int threads);
   void (*segment_norms)(const SegmentNormsJob&, int threads);
   void (*segment_products)(const SegmentProductsJob&, int threads);
 };

@@ -40,13 +40,14 @@ inline void sum_samples(const KeptSumsJob& job, const Kept& kept, int64_t at, in
                         int64_t i, int64_t end, float* sum) {
   alignas(64) static const float zeros[kKeptRun] = {};
   alignas(64) float buffers[4][kKeptRun];
+  const float* factors = job.factors + (&kept - job.tensors) * job.factors_stride;
   memset(sum, 0, ceil_div(count, kLanes) * sizeof(Vec));
   while (i < end) {
     const float* rows[4] = {zeros, zeros, zeros, zeros};
     float c[4] = {};
     for (int k = 0; k < 4 && i < end; ++i) {
-      if (job.factors[i] == 0) continue;  // It may hold NaN.
-      c[k] = job.factors[i];
+      if (factors[i] == 0) continue;  // It may hold NaN.
+      c[k] = factors[i];
       rows[k] = widened(kept.grads, i * kept.size + at, count, buffers[k]);
       ++k;
     }

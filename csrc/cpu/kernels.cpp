@@ -4,6 +4,7 @@
 #include "cpu/conv.h"
 #include "cpu/conv_ghost.h"
 #include "cpu/conv_sum.h"
+#include "cpu/formed.h"
 #include "cpu/ghost.h"
 #include "cpu/kept.h"
 #include "cpu/linear_sum.h"
@@ -29,6 +30,7 @@ static constexpr Kernels table(const char* isa) {
           conv_ghost_norms,
           conv_clipped_sum,
           linear_clipped_sum,
+          linear_formed,
           segment_norms,
           segment_products};
 }

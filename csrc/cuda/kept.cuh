@@ -47,6 +47,7 @@ struct SumsArguments {
   Table<Kept> table;
   int64_t B;
   const float* factors;
+  int64_t factors_stride;
   int columns;
   bool accumulate;
 };
@@ -62,12 +63,13 @@ __global__ void __launch_bounds__(kMaxThreads)
     const Kept& kept = job.table.tensors[n];
     const Data grads = typed<kType>(kept.grads);
     const int64_t j = (task - job.table.first_task[n]) * job.columns + threadIdx.x % job.columns;
+    const float* factors = job.factors + n * job.factors_stride;
     double total = 0;
     for (int64_t begin = slice; j < kept.size && begin < job.B; begin += kRun * step) {
       const int count = int(lesser(job.B - begin, kRun * step));
       float sum = 0;
       for (int k = 0; k < count; k += step) {
-        const float c = job.factors[begin + k], value = grads.get((begin + k) * kept.size + j);
+        const float c = factors[begin + k], value = grads.get((begin + k) * kept.size + j);
         sum += c * (c == 0 ? 0 : value);  // 0 * NaN would be NaN.
       }
       total += sum;
@@ -83,8 +85,10 @@ void kept_clipped_sums(const KeptSumsJob& job, Queue queue) {
   int columns = kMaxThreads;
   while (columns > kWarpSize && job.B * columns >= 2 * kFewestSamples * kMaxThreads) columns /= 2;
   const auto tasks_of = [&](const Kept& kept) { return ceil_div(kept.size, columns); };
-  for_tables(job.tensors, job.N, tasks_of, [&](const Table<Kept>& table, int64_t) {
-    const SumsArguments arguments{table, job.B, job.factors, columns, job.accumulate};
+  for_tables(job.tensors, job.N, tasks_of, [&](const Table<Kept>& table, int64_t first) {
+    const float* factors = job.factors + first * job.factors_stride;
+    const SumsArguments arguments{table,   job.B,         factors, job.factors_stride,
+                                  columns, job.accumulate};
     with_dtype(table.tensors[0].grads.dtype, [&](auto type) {
       launch("kept_clipped_sums", sums_kernel<decltype(type)::value>, arguments, table.tasks(),
              kMaxThreads, queue);

@@ -190,7 +190,7 @@ class ClippedSum:
             self.invalidate("was left half written by a call that failed")
             raise
 
-    def add(self, sample_grads: dict[Slot, SampleGrad], factors: Tensor) -> None:
+    def add(self, sample_grads: dict[Slot, SampleGrad], factors: list_ops.Factors) -> None:
         """Adds Σ cᵢgᵢ for each parameter, and empties `sample_grads` to free them as it goes."""
         for hook in self.hooks.adding:
             hook(sample_grads, factors)
@@ -204,7 +204,7 @@ class ClippedSum:
 
     def total(self, slot: Slot) -> Tensor | None:
         """One parameter's sum in at least fp32, to be changed in place and then published."""
-        grad, held = slot.grad, self._unrounded.pop(slot, None)
+        grad, held = slot.grad, self._unrounded.pop(slot, None) if self._unrounded else None
         if grad is None:
             return None
         if grad.is_sparse:
@@ -233,7 +233,8 @@ class ClippedSum:
                 grad = slot.grad
                 assert grad is not None
             copies.append((slot, grad, total))
-        _copy_all((grad, total) for _, grad, total in copies)
+        if copies:
+            _copy_all((grad, total) for _, grad, total in copies)
         for slot, grad, total in copies:
             if total.dtype != grad.dtype and not final:
                 self._unrounded[slot] = total, GradStamp(grad)

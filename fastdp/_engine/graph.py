@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fastdp._torch_compat import nodes, saved_values
-from fastdp._torch_compat.node_families import Family, family_of
+from fastdp._torch_compat.node_families import Family, families_of
 from fastdp.errors import FastDPError
 
 # A node of the autograd graph or None, and the number of one of its outputs.
@@ -82,7 +82,7 @@ _LISTED = (Family.LEAF, Family.SITE, Family.OPAQUE)
 def survey_from(last: Any) -> Survey:
     """Lists the graph behind a node."""
     edges = behind([last])
-    families = dict(zip(edges, map(family_of, edges), strict=True))
+    families = dict(zip(edges, families_of(edges), strict=True))
     found: dict[Family, list[Any]] = {family: [] for family in _LISTED}
     for node, family in families.items():
         if family in found:

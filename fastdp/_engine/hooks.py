@@ -49,7 +49,7 @@ class BackwardHooks:
         self.sample_mask: Hooks[[], Tensor | None] = Hooks()
         # Is given B before anything is written, and may raise to refuse the call.
         self.before_writing: Hooks[[int], None] = Hooks()
-        # Is given sample grads by parameter, and their clip factors, as they are added.
-        self.adding: Hooks[[dict[Any, Any], Tensor], None] = Hooks()
+        # Is given sample grads by parameter, and their `Factors`, as they are added.
+        self.adding: Hooks[[dict[Any, Any], Any], None] = Hooks()
         # Is given the norms `[B]` and the sample mask of a call that has been written.
         self.after_writing: Hooks[[Tensor, Tensor | None], None] = Hooks()

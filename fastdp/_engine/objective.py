@@ -14,6 +14,9 @@ from fastdp._engine.streams import CallerStreams, OnCallerStreams
 from fastdp._torch_compat.runtime import run_backward
 from fastdp.errors import FastDPError
 
+# A device takes about as long to make so many bytes as the host takes over a few layers.
+_CPU_PATIENCE, _ACCELERATOR_PATIENCE = 1 << 20, 1 << 26
+
 
 class Objective:
     """The losses of one batch, with a survey of their graph.
@@ -34,24 +37,29 @@ class Objective:
         self.root_seed = seed
         self.survey = graph.survey(root)
         # The slots of the parameters that the losses depend on, by the parameter's id.
-        self.reached = {id(leaf): slot for leaf in self.survey.leaves if (slot := slots.get(leaf))}
+        self.reached = slots.of(self.survey.leaves)
         # The other tensors that get a gradient, and so must prove to be batch-first, by their id.
         self.inputs: dict[int, Tensor] = {}
         # What the last pass gave to tensors that are not parameters.
         self.input_grads: list[tuple[Tensor, Tensor]] = []
         # Says why interception may have missed a use of a parameter, if the clipper knows.
         self.why_unwatched: Callable[[Slot], str | None] = lambda slot: None
+        # How many bytes of sample grads a pass may let gather before it uses them.
+        self.patience = _CPU_PATIENCE if root.is_cpu else _ACCELERATOR_PATIENCE
         self.streams = CallerStreams.of(tensor.device for tensor in (root, *self.survey.leaves))
 
     def slot(self, parameter: Tensor) -> Slot:
         """The slot of a parameter that a site has used."""
-        slot = self.reached.get(id(parameter))
-        if slot is None:
-            raise FastDPError(
-                f"A DP layer used a parameter of shape {list(parameter.shape)} that it no longer "
-                "holds. Do not swap parameters between the forward and the backward pass."
-            )
+        if (slot := self.reached.get(id(parameter))) is None:
+            raise self.swapped(parameter)
         return slot
+
+    def swapped(self, parameter: Tensor) -> FastDPError:
+        """The error for a parameter that a site has used, and that has no slot."""
+        return FastDPError(
+            f"A DP layer used a parameter of shape {list(parameter.shape)} that it no longer "
+            "holds. Do not swap parameters between the forward and the backward pass."
+        )
 
     def mixed(self, parameter: Tensor, how: str) -> FastDPError:
         """The error for samples that share a row at a site of this parameter."""

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Iterable, Iterator
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -57,19 +58,13 @@ class Slot:
         self.guards = [_guarded(self.parameter, self.name, channel)]
         self.guarded_tensor = identity_of(self.parameter)
 
-    @property
-    def local(self) -> Tensor:
-        """The part of the parameter that this rank holds."""
-        return self.stored
-
-    @property
-    def grad(self) -> Tensor | None:
-        """The gradient of `local`."""
-        return self.stored.grad
-
-    @grad.setter
-    def grad(self, grad: Tensor) -> None:
+    def _set_grad(self, grad: Tensor) -> None:
         self.stored.grad = grad
+
+    # The part of the parameter that this rank holds, and its gradient. A step reads each several
+    # times for every parameter, and `attrgetter` costs no Python frame.
+    local: Any = property(attrgetter("stored"))
+    grad: Any = property(attrgetter("stored.grad"), _set_grad)
 
     def is_cleared(self) -> bool:
         """Whether the gradient is None or all zero. It waits for the device."""
@@ -147,6 +142,11 @@ class Slots:
 
     def get(self, tensor: Tensor) -> Slot | None:
         return self._by_id.get(id(tensor))
+
+    def of(self, tensors: Iterable[Tensor]) -> dict[int, Slot]:
+        """The slots of those of `tensors` that have one, by the tensor's id."""
+        by_id = self._by_id
+        return {key: by_id[key] for key in map(id, tensors) if key in by_id}
 
     def update(self, members: Iterable[Member]) -> list[Slot]:
         """Follows the model's present `members`. Returns the new slots, unguarded until now."""

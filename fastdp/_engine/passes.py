@@ -1,7 +1,9 @@
 """The backward passes that receive sample grads from the sites, and take their norms or sums."""
 
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Iterable
+from operator import attrgetter
 
 import torch
 from torch import Tensor
@@ -19,43 +21,47 @@ from fastdp._engine.sample_grads.ragged import by_sample
 from fastdp._engine.sample_grads.routes import SLOW
 from fastdp._engine.sample_grads.shared import merge
 from fastdp._engine.sites.contract import SiteNode, Visit
+from fastdp._torch_compat.nodes import LEAF
 from fastdp._torch_compat.runtime import below_autograd
 from fastdp._torch_compat.tensors import version_of
 from fastdp.errors import FastDPError
 
+# Sample grads, each with the sum of its tensors' versions when it was put aside.
+Held = list[tuple[SampleGrad, int]]
+_bytes_of = attrgetter("nbytes")
 
-class _Shelf:
-    """Holds sample grads, and notices if their tensors are changed meanwhile."""
 
-    def __init__(self) -> None:
-        self.held: dict[Slot, list[tuple[SampleGrad, list[int]]]] = {}
-
-    def put(self, slot: Slot, sample_grad: SampleGrad) -> None:
-        self.held.setdefault(slot, []).append(
-            (sample_grad, [version_of(t) for t in sample_grad.tensors])
-        )
-
-    def take(self, slot: Slot) -> list[SampleGrad]:
-        held = self.held.pop(slot)
-        for sample_grad, versions in held:
-            if versions != [version_of(tensor) for tensor in sample_grad.tensors]:
-                raise FastDPError(
-                    f"The output gradient of the layer of parameter {slot.name!r} was changed in "
-                    "place while fastdp held it. Have the hook or autograd.Function that does so "
-                    "return a new tensor."
-                )
-        return [sample_grad for sample_grad, _ in held]
+def _unchanged(slot: Slot, held: Held) -> list[SampleGrad]:
+    """Returns the sample grads, unless one of their tensors has been changed meanwhile."""
+    found = []
+    for sample_grad, versions in held:
+        if versions != sum(map(version_of, sample_grad.tensors)):
+            raise FastDPError(
+                f"The output gradient of the layer of parameter {slot.name!r} was changed in "
+                "place while fastdp held it. Have the hook or autograd.Function that does so "
+                "return a new tensor."
+            )
+        found.append(sample_grad)
+    return found
 
 
 class Pass(ABC):
-    """Receives the sample grads of one backward pass, and merges those of each parameter."""
+    """Receives the sample grads of one backward pass, and merges those of each parameter.
+
+    It lets small ones gather, since Python runs several times faster in a loop of its own than
+    between kernels, which push it out of the CPU's caches.
+    """
 
     last, phase = True, BACKWARD
 
     def __init__(self, rows: AssignedRows, phases: Phases) -> None:
         self.rows, self.objective, self.phases = rows, rows.objective, phases
         self._chains = Chains(self.objective.samples, self._wait, self.objective.streams)
-        self._waiting, self._compiled = _Shelf(), CompiledSites()
+        # By the id of the parameter: what was delivered, and whose uses autograd has been through.
+        self._waiting: defaultdict[int, Held] = defaultdict(list)
+        self._arrived: list[int] = []
+        self._bytes, self._most_bytes = 0, self.objective.patience
+        self._compiled = CompiledSites()
         self.last = self.last and not self.objective.retains_graph
 
     @abstractmethod
@@ -68,7 +74,7 @@ class Pass(ABC):
             grads = self.objective.shared_out(grads)
         if not self.rows.boundary.chained:
             return Visit(grads, layout)
-        if self._chains.is_pulling(site):
+        if self._chains.pulls and self._chains.is_pulling(site):
             return Visit(grads if site in self._chains.crossed else None)
         # In a chain, a custom function turns the missing gradient into zeros.
         return Visit(None if site.layout is None else grads, layout, self._chains.pulled(site))
@@ -77,7 +83,10 @@ class Pass(ABC):
         return site in self.rows.boundary.passing or site in self._chains.crossed
 
     def deliver(self, edge: Edge, sample_grad: SampleGrad) -> None:
-        self._chains.deliver(edge, sample_grad)
+        if type(edge[0]) is LEAF:
+            self._wait(edge[0].variable, sample_grad)
+        else:
+            self._chains.deliver(edge, sample_grad)
 
     def deliver_compiled(self, parameter: Tensor, sample_grad: SampleGrad, grads: Tensor) -> None:
         slot = self.objective.slot(parameter)
@@ -87,15 +96,16 @@ class Pass(ABC):
             self._wait(parameter, by_sample(sample_grad, layout))
             # Autograd reaches the parameter only after the whole graph, too late to save memory.
             if not slot.shared:
-                self._release(slot)
+                self._release([id(parameter)])
 
     def arrive(self, parameter_id: int, grad: Tensor | None) -> None:
-        if self._chains.is_pulling(parameter_id):
+        if self._chains.pulls and self._chains.is_pulling(parameter_id):
             return
-        slot = self.objective.reached[parameter_id]
         if grad is not None and parameter_id not in self.rows.boundary.chained:
-            raise self.objective.stray(slot.parameter)
-        self._release(slot)
+            raise self.objective.stray(self.objective.reached[parameter_id].parameter)
+        self._arrived.append(parameter_id)
+        if self._bytes >= self._most_bytes:
+            self._catch_up()
 
     def _backward(self) -> None:
         try:
@@ -103,24 +113,41 @@ class Pass(ABC):
                 self.objective.backward(self)
         finally:
             self._chains.close()
-        for slot in list(self._waiting.held):
-            self._release(slot)
+        self._catch_up()
+        self._release(list(self._waiting))
 
     def _wait(self, parameter: Tensor, sample_grad: SampleGrad) -> None:
-        if parameter.numel():
-            self._waiting.put(self.objective.slot(parameter), sample_grad)
+        if id(parameter) not in self.objective.reached:
+            raise self.objective.swapped(parameter)
+        if sample_grad.route == SLOW:
+            sample_grad = sample_grad.kept()
+        tensors = sample_grad.tensors
+        self._waiting[id(parameter)].append((sample_grad, sum(map(version_of, tensors))))
+        self._bytes += sum(map(_bytes_of, tensors))
 
-    def _release(self, slot: Slot) -> None:
-        if slot in self._waiting.held:
-            # Nothing here is differentiated, and the ops' autograd wrappers cost microseconds.
-            with below_autograd(), self.phases.span(NORMS, (slot,)):
-                self.use(slot, self._merged(slot, self._waiting.take(slot)))
+    def _catch_up(self) -> list[int]:
+        """Uses the sample grads of the parameters that have arrived, and returns their ids."""
+        arrived, self._arrived, self._bytes = self._arrived, [], 0
+        self._release(arrived)
+        return arrived
+
+    def _release(self, parameter_ids: list[int]) -> None:
+        reached = self.objective.reached
+        # Nothing here is differentiated, and the ops' autograd wrappers cost microseconds.
+        with below_autograd():
+            for key in parameter_ids:
+                if key in self._waiting and (slot := reached[key]).parameter.numel():
+                    self.phases.run(NORMS, slot, self._use_merged, slot)
+                self._waiting.pop(key, None)
+
+    def _use_merged(self, slot: Slot) -> None:
+        held = self._waiting.pop(id(slot.parameter))
+        self.use(slot, self._merged(slot, _unchanged(slot, held)))
 
     def _merged(self, slot: Slot, sample_grads: list[SampleGrad]) -> SampleGrad:
-        sample_grad = merge(sample_grads, slot.wanted_route)
-        route = SLOW if self._chains.is_slowed(slot.parameter) else sample_grad.route
-        known = self.rows.known.get(id(slot.parameter), PROVED)
-        slot.planned = route, sample_grad.bytes_per_sample, known
+        sample_grad, key = merge(sample_grads, slot.wanted_route), id(slot.parameter)
+        route = SLOW if key in self._chains.slowed else sample_grad.route
+        slot.planned = route, sample_grad.bytes_per_sample, self.rows.known.get(key, PROVED)
         return sample_grad
 
 
@@ -129,16 +156,17 @@ class HoldingPass(Pass):
 
     def __init__(self, rows: AssignedRows, phases: Phases) -> None:
         super().__init__(rows, phases)
-        self._held = _Shelf()
+        self._held: dict[Slot, Held] = {}
 
     def use(self, slot: Slot, sample_grad: SampleGrad) -> None:
-        self._held.put(slot, sample_grad)
+        versions = sum(map(version_of, sample_grad.tensors))
+        self._held.setdefault(slot, []).append((sample_grad, versions))
 
     def sample_grads_of(self, slots: Iterable[Slot]) -> dict[Slot, SampleGrad]:
         """Hands over, and forgets, what it holds for these parameters."""
         sample_grads = {}
-        for slot in [slot for slot in slots if slot in self._held.held]:
-            held = self._held.take(slot)
+        for slot in [slot for slot in slots if slot in self._held]:
+            held = _unchanged(slot, self._held.pop(slot))
             slot.shared |= len(held) > 1
             sample_grads[slot] = self._merged(slot, held) if len(held) > 1 else held[0]
         return sample_grads
@@ -149,7 +177,7 @@ class SinglePass(HoldingPass):
 
     def run(self) -> dict[Slot, SampleGrad]:
         self._backward()
-        return self.sample_grads_of(self._held.held)
+        return self.sample_grads_of(self._held)
 
 
 class NormPass(Pass):

@@ -40,3 +40,10 @@ class Phases:
         if self.recorder is not None:
             return self.recorder(phase, slots)
         return named_range(phase) if is_profiling() else _NOTHING
+
+    def run(self, phase: str, slot: Slot, work: Callable[..., None], *args: Any) -> None:
+        """Calls `work` in a span for one parameter. It enters no context that nobody sees."""
+        if self.recorder is None and not is_profiling():
+            return work(*args)
+        with self.span(phase, (slot,)):
+            return work(*args)

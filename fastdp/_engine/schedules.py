@@ -1,5 +1,7 @@
 """The orders in which passes take norms and add clipped sums. Each returns the norms `[B]`."""
 
+import itertools
+from operator import attrgetter
 from typing import NamedTuple
 
 import torch
@@ -43,9 +45,38 @@ class Clipping(NamedTuple):
                 [part if part.device == root.device else part.to(root.device) for part in parts]
             )
             factors, norms = self.function.factors(squares, group)
-            if self.sample_mask is not None:
-                factors = torch.where(self.sample_mask.to(factors.device), factors, 0)
-        return factors, norms
+            return self._masked(factors), norms
+
+    def measure_each(self, sample_grads: dict[Slot, SampleGrad]) -> dict[Slot, Tensor]:
+        """Returns the squared norms `[B]` of each."""
+        known, device = len(self.squares), self.rows.objective.root.device
+        self.measure(sample_grads)
+        return {
+            slot: row
+            for slots, part in self.squares[known:]
+            for slot, row in zip(slots, torch.atleast_2d(part.to(device)).unbind(), strict=True)
+        }
+
+    def factors_by_group(
+        self, squares: dict[Slot, Tensor], groups: dict[Group, list[Slot]]
+    ) -> tuple[Tensor, Tensor]:
+        """Returns the factors and the norms `[groups, B]`, in one call for each run of bounds."""
+        found, samples = [], self.rows.objective.samples
+        for _, run in itertools.groupby(groups, attrgetter("share")):
+            alike = list(run)
+            columns = [[squares[slot] for slot in groups[group]] for group in alike]
+            # Each group's samples count as further samples.
+            rows = list(itertools.zip_longest(*columns, fillvalue=torch.zeros_like(columns[0][0])))
+            parts = torch.stack(sum(rows, ())).view(len(rows), len(alike) * samples)
+            with self.sum.phases.span(NORMS):
+                pair = self.function.factors(parts, alike[0])
+            found.append([one.view(len(alike), samples) for one in pair])
+        factors, norms = found[0] if len(found) == 1 else map(torch.cat, zip(*found, strict=True))
+        return self._masked(factors), norms
+
+    def _masked(self, factors: Tensor) -> Tensor:
+        mask = self.sample_mask
+        return factors if mask is None else torch.where(mask.to(factors.device), factors, 0)
 
     def groups(self) -> dict[Group, list[Slot]]:
         """The parameters that the losses reach, by the group that they are clipped with."""
@@ -104,7 +135,7 @@ def two_pass(clipping: Clipping) -> Tensor:
 
 
 class GroupPass(passes.HoldingPass):
-    """Clips each group as soon as autograd has been through it, so it holds one group at a time."""
+    """Clips the groups that autograd has been through as it goes, so it holds few at a time."""
 
     def __init__(self, clipping: Clipping) -> None:
         super().__init__(clipping.rows, clipping.sum.phases)
@@ -114,31 +145,42 @@ class GroupPass(passes.HoldingPass):
         self._norms: list[Tensor] = []
         self._finite: Tensor | None = None
 
-    def arrive(self, parameter_id: int, grad: Tensor | None) -> None:
-        super().arrive(parameter_id, grad)
-        if not self._chains.is_pulling(parameter_id):
-            slot = self.objective.reached[parameter_id]
-            group = self._group_of[slot]
-            self._missing[group].discard(slot)
-            if not self._missing[group]:
-                self._clip(group)
-
-    def _clip(self, group: Group) -> None:
-        clipping, sample_grads = self._clipping, self.sample_grads_of(self._groups.pop(group))
-        if not sample_grads:
-            return
-        with below_autograd(), self.phases.span(SUMS):
-            factors, norms = clipping.factors(clipping.measure(sample_grads), group)
-            self._norms.append(norms)
-            # What a non-finite sample has added to earlier groups stays, within their bounds.
-            finite = norms.isfinite()
-            self._finite = finite if self._finite is None else self._finite & finite
-            clipping.sum.add(sample_grads, torch.where(self._finite, factors, 0))
+    def _catch_up(self) -> list[int]:
+        arrived, complete = super()._catch_up(), []
+        for slot in map(self.objective.reached.__getitem__, arrived):
+            missing = self._missing[group := self._group_of[slot]]
+            missing.discard(slot)
+            if not missing:
+                complete.append(group)
+        self._clip(complete)
+        return arrived
 
     def run(self) -> Tensor:
         self._clipping.sum.begin_batch(self.objective.samples)
         with self._clipping.sum.writing():
             self._backward()
-            for group in list(self._groups):
-                self._clip(group)
-        return self._clipping.over_groups(self._norms)
+            self._clip(list(self._groups))
+        if not self._norms:
+            return self._clipping.over_groups([])
+        return self._clipping.over_groups(list(torch.cat(self._norms)))
+
+    def _clip(self, complete: list[Group]) -> None:
+        held = {group: self.sample_grads_of(self._groups.pop(group)) for group in complete}
+        groups = {group: list(own) for group, own in held.items() if own}
+        sample_grads = {slot: one for own in held.values() for slot, one in own.items()}
+        del held
+        if not sample_grads:
+            return
+        clipping = self._clipping
+        with below_autograd(), self.phases.span(SUMS):
+            factors, norms = clipping.factors_by_group(clipping.measure_each(sample_grads), groups)
+            self._norms.append(norms)
+            # What a non-finite sample has added to earlier groups stays, within their bounds.
+            finite = norms.isfinite()
+            finite = finite if len(groups) == 1 else finite.cumprod(0, dtype=torch.uint8).bool()
+            finite = finite if self._finite is None else self._finite & finite
+            self._finite, rows = finite[-1], torch.where(finite, factors, 0).unbind()
+            each = {
+                slot: row for row, own in zip(rows, groups.values(), strict=True) for slot in own
+            }
+            clipping.sum.add(sample_grads, rows[0] if len(rows) == 1 else each)

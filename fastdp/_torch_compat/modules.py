@@ -5,6 +5,7 @@ The accessors are plain functions, since `torch.compile` traces some of them.
 
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
@@ -36,6 +37,10 @@ def own_buffers(module: nn.Module) -> dict[str, Any]:
 
 def own_children(module: nn.Module) -> dict[str, Any]:
     return module._modules
+
+
+# `own_parameters` and `own_children` for a walk over a whole model, with no Python frame.
+parameter_table, child_table = attrgetter("_parameters"), attrgetter("_modules")
 
 
 def convert_tensors(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:

@@ -7,6 +7,7 @@ renames one is slower and no less exact. `tests/engine/rows/test_rules.py` probe
 import enum
 import functools
 import re
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -114,18 +115,32 @@ def _of_name(name: str) -> Family:
     return FAMILIES.get(plain[1], Family.UNKNOWN) if plain else Family.UNKNOWN
 
 
-@functools.cache
-def _of_type(kind: Any) -> Family | None:
-    """None if the type does not tell, as for torch's own nodes."""
-    if not issubclass(kind, torch.autograd.function.FunctionCtx):
-        return Family.LEAF if kind is nodes.LEAF else None
-    if getattr(kind, "is_site", False):
-        return Family.SITE
-    function = kind._forward_cls  # type: ignore[attr-defined]
-    is_hook = function.__module__.startswith(_FSDP_HOOK[0]) and function.__name__ == _FSDP_HOOK[1]
-    return Family.IDENTITY if is_hook else Family.OPAQUE
+# The family of each type of node that has but one.
+_by_type: dict[type, Family] = {nodes.LEAF: Family.LEAF}
 
 
 def family_of(node: Any) -> Family:
-    kind: type = type(node)
-    return _of_type(kind) or _of_name(node.name())
+    kind: Any = type(node)
+    if family := _by_type.get(kind):
+        return family
+    if not issubclass(kind, torch.autograd.function.FunctionCtx):
+        family = _of_name(name := node.name())
+        # The nodes that torch gives no type of their own share one.
+        if kind.__name__ != name.rpartition("::")[2]:
+            return family
+    elif getattr(kind, "is_site", False):
+        family = Family.SITE
+    else:
+        function = kind._forward_cls
+        is_hook = function.__module__.startswith(_FSDP_HOOK[0])
+        family = (
+            Family.IDENTITY if is_hook and function.__name__ == _FSDP_HOOK[1] else Family.OPAQUE
+        )
+    _by_type[kind] = family
+    return family
+
+
+def families_of(graph: Collection[Any]) -> list[Family]:
+    """`family_of` for each node, with no Python call for those of a known type."""
+    families: list[Any] = list(map(_by_type.get, map(type, graph)))
+    return families if None not in families else list(map(family_of, graph))

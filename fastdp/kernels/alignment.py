@@ -1,5 +1,8 @@
 """Matrices whose rows start on 16-byte boundaries, as TMA and tensor cores' fast loads need."""
 
+import functools
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -11,19 +14,28 @@ def padded_width(width: int, itemsize: int = 2) -> int:
     return width + -width % (BYTES // itemsize)
 
 
+@functools.lru_cache(1024)
+def _padded_extent(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> int | None:
+    """None if such rows are not aligned. Else how far they reach with their padding, if any."""
+    *leading, width = shape
+    if strides[-1] != 1 and width > 1:
+        return None
+    end = padded_width(width, itemsize)
+    for size, stride in zip(leading, strides, strict=False):
+        if size > 1 and (stride < width or stride * itemsize % BYTES):
+            return None
+        end += (size - 1) * stride
+    return end if width * itemsize % BYTES else 0
+
+
 def is_aligned(rows: Tensor) -> bool:
     """Whether each row is contiguous, starts on a boundary, and can be read up to the next one."""
-    *leading, width = rows.shape
-    *strides, step = rows.stride()
-    itemsize = rows.itemsize
-    if (step != 1 and width > 1) or rows.data_ptr() % BYTES:
+    end = _padded_extent(rows.shape, rows.stride(), rows.itemsize)
+    if end is None or rows.data_ptr() % BYTES:
         return False
-    end = int(rows.storage_offset()) + padded_width(width, itemsize)
-    for size, stride in zip(leading, strides, strict=True):
-        if size > 1 and (stride < width or stride * itemsize % BYTES):
-            return False
-        end += (size - 1) * stride
-    return width * itemsize % BYTES == 0 or end * itemsize <= rows.untyped_storage().nbytes()
+    return (
+        not end or (rows.storage_offset() + end) * rows.itemsize <= rows.untyped_storage().nbytes()
+    )
 
 
 def zero_padded(rows: Tensor, axis: int = -1) -> Tensor:

@@ -2,6 +2,8 @@
 
 import functools
 from collections.abc import Callable, Iterable, Mapping
+from itertools import chain
+from operator import attrgetter, methodcaller
 from typing import Any
 
 from torch import Tensor, nn
@@ -10,10 +12,18 @@ from fastdp._engine.interception.layer_functions import lookup_refusal
 from fastdp._engine.parameters import Member
 from fastdp._torch_compat import fsdp
 from fastdp._torch_compat.distributed import is_dtensor
-from fastdp._torch_compat.modules import BatchNorm, InstanceNorm, own_parameters
+from fastdp._torch_compat.modules import (
+    BatchNorm,
+    InstanceNorm,
+    child_table,
+    own_parameters,
+    parameter_table,
+)
+from fastdp._torch_compat.tensors import identity_of
 from fastdp.errors import FastDPError
 from fastdp.ops.checks import FLOATS
 
+_values_of, _dtype_of = methodcaller("values"), attrgetter("dtype")
 PARALLELISM_REFUSAL = (
     "Tensor and pipeline parallelism are not supported, as no rank would see a sample's whole "
     "gradient. Use DistributedDataParallel or fully_shard alone."
@@ -39,8 +49,8 @@ def _instance_norm(module: Any) -> str | None:
 
 
 def _embedding(module: Any) -> str | None:
-    trains = any(parameter.requires_grad for parameter in module.parameters())
-    return lookup_refusal(module.max_norm, module.scale_grad_by_freq and trains)
+    scales = module.scale_grad_by_freq and any(one.requires_grad for one in module.parameters())
+    return lookup_refusal(module.max_norm, scales)
 
 
 def _fake_quantize(module: Any) -> str | None:
@@ -157,6 +167,59 @@ def inspect_model(model: nn.Module) -> list[Member]:
             elif parameter.requires_grad:
                 raise _not_plain(name, attribute, parameter)
     return members
+
+
+def _values(tables: Iterable[Any]) -> list[Any]:
+    return list(chain.from_iterable(map(_values_of, filter(None, tables))))
+
+
+class Inspector:
+    """Inspects one model again and again. While it is unchanged, only the checks are run."""
+
+    def __init__(self, model: nn.Module, extras: list[Member]) -> None:
+        self._model, self._extras = model, [member.parameter for member in extras]
+        self._modules: list[nn.Module] = []
+        self._checked: list[tuple[Callable[[Any], str | None], str, nn.Module]] = []
+        # All parameters, which keeps their ids from being reused, and those that must stay frozen.
+        self._parameters: list[Any] = []
+        self._unsupported: list[Tensor] = []
+        self._seen: Any = None
+
+    def changed_members(self) -> list[Member] | None:
+        """Returns what `inspect_model` does, or None if that is the same as the last time."""
+        if self._seen is not None and self._seen == self._state():
+            for check, name, module in self._checked:
+                _refuse_if(check, name, module)
+            return None
+        self._seen, members = None, inspect_model(self._model)
+        named = [(name, one, *_traits(type(one))) for name, one in self._model.named_modules()]
+        # FSDP swaps its parameters all the time.
+        if not any(is_sharded for *_, is_sharded in named):
+            self._modules = [module for _, module, _, _ in named]
+            self._checked = [(check, name, module) for name, module, check, _ in named if check]
+            held = _values(map(parameter_table, self._modules))
+            self._parameters = [parameter for parameter in held if parameter is not None]
+            plain = {id(member.parameter) for member in members}
+            self._unsupported = [one for one in self._parameters if id(one) not in plain]
+            self._seen = self._state()
+        return members
+
+    def forget(self) -> None:
+        """Makes the next inspection a full one."""
+        self._seen = None
+
+    def _state(self) -> Any:
+        """All that `inspect_model` depends on, but for the checks. It has no loop in Python."""
+        modules, parameters = self._modules, self._parameters
+        return (
+            list(map(type, modules)),
+            list(map(id, _values(map(child_table, modules)))),
+            list(map(id, _values(map(parameter_table, modules)))),
+            list(map(type, parameters)),
+            list(map(_dtype_of, parameters)),
+            list(map(identity_of, parameters + self._extras)),
+            [parameter.requires_grad for parameter in self._unsupported],
+        )
 
 
 def extra_members(tensors: Iterable[Tensor] | Mapping[str, Tensor]) -> list[Member]:

@@ -18,6 +18,8 @@ from fastdp.kernels.numerics import wide
 if TYPE_CHECKING:
     from fastdp.nn.attachment import LayerPort
 
+_LINEAR = rules.LinearRule()
+
 
 class DPLayer(nn.Module):
     """Runs a torch layer as a site while a clipper is attached.
@@ -40,30 +42,34 @@ class DPLayer(nn.Module):
 
     def forward(self, input: Tensor) -> Tensor:
         port = self._port
-        if port is None or not sites_are_made():
+        if port is None:
             return super().forward(input)
-        compiling = torch.compiler.is_compiling()
-        watched = not compiling and port.interceptor.is_active
         parameters = modules.own_parameters(self)
         weight: Any = parameters.get("weight")
-        bias = parameters.get("bias")
-        own = type(weight) is nn.Parameter and (
-            type(bias) is nn.Parameter or getattr(self, "bias", None) is None
-        )
-        if not own and not (watched or compiling):
-            # A derived weight, which interception turns into a site.
-            with port.interceptor:
-                return super().forward(mark_data(input))
-        if not own or not (weight.requires_grad or (bias is not None and bias.requires_grad)):
+        bias: Any = parameters["bias"] if "bias" in parameters else self._other_bias()
+        own = type(weight) is nn.Parameter and (bias is None or type(bias) is nn.Parameter)
+        is_frozen = own and not (weight.requires_grad or (bias is not None and bias.requires_grad))
+        if is_frozen or not sites_are_made():
             return super().forward(input)
-        if compiling:
-            return self._run_traced(port, input, weight, bias)
-        if not watched:
-            return self._run_site(port, input, weight, bias, True)
+        if torch.compiler.is_compiling():
+            return self._run_traced(port, input, weight, bias) if own else super().forward(input)
+        interceptor = port.interceptor
+        if not interceptor.is_active:
+            if own:
+                return self._run_site(port, input, weight, bias, True)
+            # A derived weight, which interception turns into a site.
+            with interceptor:
+                return super().forward(mark_data(input))
+        if not own:
+            return super().forward(input)
         with without_torch_function():
-            on_data = port.interceptor.takes_data(input)
+            on_data = interceptor.takes_data(input)
             output = self._run_site(port, input, weight, bias, on_data)
-            return port.interceptor.sites.marked(output, on_data)
+            return interceptor.sites.marked(output, on_data)
+
+    def _other_bias(self) -> bool | None:
+        """True if it has a bias that is not among its parameters, as a parametrised one is not."""
+        return None if getattr(self, "bias", None) is None else True
 
     def _run_traced(self, port: "LayerPort", x: Tensor, weight: Tensor, bias: Any) -> Tensor:
         return self._run_site(port, x, weight, bias, True)
@@ -89,7 +95,7 @@ class Linear(DPLayer, nn.Linear):
         return 1
 
     def _rule(self, x: Tensor) -> rules.Rule:
-        return rules.LinearRule()
+        return _LINEAR
 
 
 class _Conv(DPLayer, modules.Conv):

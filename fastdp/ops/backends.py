@@ -1,8 +1,10 @@
 """Chooses the backend that runs a kernel."""
 
+import contextlib
 import functools
 import importlib
 import os
+from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
@@ -22,6 +24,7 @@ TUNED_DEVICES = ("cuda",)
 tuner = Tuner()
 # The backend that last ran each kernel, for reports and for tests that must not see a fallback.
 last_used: dict[str, str] = {}
+_request: str | None = None
 
 
 def package(backend: str) -> ModuleType:
@@ -30,7 +33,18 @@ def package(backend: str) -> ModuleType:
 
 
 def requested() -> str:
-    return os.environ.get("FASTDP_BACKEND") or "auto"
+    return _request or os.environ.get("FASTDP_BACKEND") or "auto"
+
+
+@contextlib.contextmanager
+def one_request() -> Iterator[None]:
+    """Reads FASTDP_BACKEND once for the block: the environment is slow to look in."""
+    global _request
+    try:
+        _request = requested()
+        yield
+    finally:
+        _request = None
 
 
 @functools.cache

@@ -1,7 +1,9 @@
 """Argument checks. Kernels work on raw pointers, so nothing may reach them without these."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from operator import attrgetter
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -9,11 +11,17 @@ from torch import Tensor
 from fastdp._torch_compat.tensors import FakeTensor
 from fastdp.kernels.numerics import wide
 
+Shapes = TypeVar("Shapes")
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+shape_of = attrgetter("shape")
+# All that `dense` reads.
+kind_of = attrgetter("dtype", "layout", "is_nested", "device")
 
 
 def has_data(tensor: Tensor) -> bool:
-    return not (isinstance(tensor, FakeTensor) or tensor.is_meta) and tensor.numel() > 0
+    # `isinstance` would be a Python call.
+    is_fake = type(tensor) is not Tensor and isinstance(tensor, FakeTensor)
+    return not (is_fake or tensor.is_meta) and tensor.numel() > 0
 
 
 def dense(name: str, tensor: Tensor, like: Tensor, dtypes: Sequence[torch.dtype] = FLOATS) -> None:
@@ -24,8 +32,26 @@ def dense(name: str, tensor: Tensor, like: Tensor, dtypes: Sequence[torch.dtype]
         )
     if tensor.layout is not torch.strided or tensor.is_nested:
         raise TypeError(f"{name} must be a dense tensor, not a sparse or nested one")
-    if tensor.device != like.device:
+    if tensor is not like and tensor.device != like.device:
         raise ValueError(f"{name} is on device {tensor.device}, the others on {like.device}")
+
+
+def kinds(tensors: Iterable[Tensor]) -> Iterable[Tensor]:
+    """One of `tensors` for each kind that `dense` tells apart. It has no loop in Python."""
+    tensors = list(tensors)
+    return dict(zip(map(kind_of, tensors), tensors, strict=True)).values()
+
+
+def distinct(shapes: Iterable[Shapes], like: Tensor) -> Iterable[Shapes]:
+    """Leaves out the repeats, unless `like` is fake: symbolic sizes have no hash."""
+    return set(shapes) if type(like) is Tensor else shapes
+
+
+def all_dense(
+    name: str, tensors: Iterable[Tensor], like: Tensor, dtypes: Sequence[torch.dtype] = FLOATS
+) -> None:
+    for tensor in kinds(tensors):
+        dense(name, tensor, like, dtypes)
 
 
 def mixable(tensor: Tensor) -> Sequence[torch.dtype]:
@@ -43,9 +69,11 @@ def shape(name: str, tensor: Tensor, expected: Sequence[int]) -> None:
         raise ValueError(f"{name} must have shape {list(expected)}, not {list(tensor.shape)}")
 
 
-def factors(tensor: Tensor, data: Tensor) -> None:
+def factors(tensor: Tensor, data: Tensor, entries: int | None = None) -> None:
+    """They are `[B]`. Given the `entries` of a list, they may be `[B, entries]` too."""
     dense("factors", tensor, data, (wide(data.dtype),))
-    shape("factors", tensor, data.shape[:1])
+    each = () if entries is None or tensor.dim() != 2 else (entries,)
+    shape("factors", tensor, (data.shape[0], *each))
 
 
 def writable(name: str, tensor: Tensor) -> None:
@@ -64,6 +92,9 @@ def writable(name: str, tensor: Tensor) -> None:
 
 def apart(name: str, tensors: Sequence[Tensor]) -> None:
     """Threads write the tensors of a list at the same time, so none may appear twice."""
+    plain = set(map(type, tensors)) <= {Tensor}
+    if plain and len(set(map(Tensor.data_ptr, tensors))) == len(tensors):
+        return
     addresses = [(tensor.device, tensor.data_ptr()) for tensor in tensors if has_data(tensor)]
     if len(set(addresses)) < len(addresses):
         raise ValueError(f"{name} holds the same memory twice")

@@ -56,9 +56,13 @@ def grouped_formed(
     )
 
 
-def _sees_none_marked(marked: Tensor) -> bool:
-    """Only a CPU's values are read, since any other device would make the host wait."""
-    return marked.is_cpu and not (has_data(marked) and marked.min().item() < 0)
+def rows_with_marks(marked: Tensor) -> list[int] | None:
+    """Which rows of `[N,B]` have a marked sample, or None if to look would make the host wait."""
+    if not marked.is_cpu:
+        return None
+    if not has_data(marked) or marked.min().item() >= 0:
+        return []
+    return (marked < 0).any(-1).view(-1).nonzero()[:, 0].tolist()
 
 
 def resolved(marked: Tensor, form: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor | None]:
@@ -66,7 +70,7 @@ def resolved(marked: Tensor, form: Callable[[Tensor], Tensor]) -> tuple[Tensor, 
 
     It also returns 1 for those samples and 0 for the others, or None if the host sees only zeros.
     """
-    if _sees_none_marked(marked):
+    if rows_with_marks(marked) == []:
         return marked, None
     least = marked if marked.dim() == 1 else marked.amin(0)
     is_marked = torch.lt(least, 0, out=torch.empty_like(least))

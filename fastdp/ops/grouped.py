@@ -12,7 +12,7 @@ from torch import Tensor
 from fastdp.ops import checks, formed, formulas
 from fastdp.ops.checks import zeros
 from fastdp.ops.library import launch, launch_in_place, operator
-from fastdp.ops.linear import check_rows
+from fastdp.ops.linear import check_shapes
 
 
 def _one_each(name: str, values: Sequence[object], activations: Sequence[Tensor]) -> None:
@@ -23,38 +23,45 @@ def _one_each(name: str, values: Sequence[object], activations: Sequence[Tensor]
         )
 
 
-def _check(activations: Sequence[Tensor], output_grads: Sequence[Tensor]) -> list[tuple[int, int]]:
-    """Checks the lists of layers, and returns each weight's shape."""
+def _check(activations: Sequence[Tensor], output_grads: Sequence[Tensor]) -> None:
+    """Checks the lists of layers."""
     if not activations:
         raise ValueError("activations must hold at least one tensor")
     _one_each("output_grads", output_grads, activations)
-    first, shapes = activations[0], []
-    for a, g in zip(activations, output_grads, strict=True):
-        samples, p, d = check_rows(a, g)
-        checks.dense("each of activations", a, first, (first.dtype,))
-        if samples != first.shape[0] or 0 in (a.shape[1], d, p):
+    first = activations[0]
+    checks.dense("activations", first, first)
+    checks.all_dense("each of activations", activations, first, (first.dtype,))
+    checks.all_dense("output_grads", output_grads, first, (first.dtype,))
+    pairs = zip(map(checks.shape_of, activations), map(checks.shape_of, output_grads), strict=True)
+    for a, g in checks.distinct(pairs, first):
+        check_shapes(a, g)
+        if a[0] != first.shape[0] or 0 in (a[1], a[2], g[2]):
             raise ValueError(
                 f"every layer must have {first.shape[0]} samples, like the first, and no other "
-                f"empty axis, not shapes {list(a.shape)} and {list(g.shape)}"
+                f"empty axis, not shapes {list(a)} and {list(g)}"
             )
-        shapes.append((p, d))
-    return shapes
+
+
+def _weight_shapes(
+    activations: Sequence[Tensor], output_grads: Sequence[Tensor]
+) -> list[tuple[int, int]]:
+    return [(g.shape[2], a.shape[2]) for a, g in zip(activations, output_grads, strict=True)]
 
 
 def marked_ghost_norms(
     activations: Sequence[Tensor], output_grads: Sequence[Tensor], biases: Sequence[bool]
 ) -> tuple[Tensor, Tensor]:
     """`grouped_ghost_norms`, with the norms as `numerics.marked` returns them. This is internal."""
-    shapes = _check(activations, output_grads)
+    _check(activations, output_grads)
     _one_each("biases", biases, activations)
     first = activations[0]
-    samples, width = first.shape[0], sum(p for (p, _), b in zip(shapes, biases, strict=True) if b)
-    return launch(
-        "grouped_ghost_norms",
-        [first],
-        (list(activations), list(output_grads), list(biases)),
-        lambda: (zeros(first, len(shapes), samples), zeros(first, samples, width)),
-    )
+
+    def blank() -> tuple[Tensor, Tensor]:
+        width = sum(g.shape[2] for g, bias in zip(output_grads, biases, strict=True) if bias)
+        return zeros(first, len(activations), first.shape[0]), zeros(first, first.shape[0], width)
+
+    args = list(activations), list(output_grads), list(biases)
+    return launch("grouped_ghost_norms", [first], args, blank)
 
 
 @operator(formulas.grouped_ghost_norms)
@@ -86,6 +93,30 @@ def grouped_ghost_norms(
     return formed.upper_bounds(marked, form, [a.shape[1] for a in activations]), bias_grads
 
 
+def clipped_sums(
+    activations: Sequence[Tensor],
+    output_grads: Sequence[Tensor],
+    factors: Tensor,
+    outs: Sequence[Tensor] | None,
+) -> list[Tensor]:
+    """The two ops below, with factors that may be `[B,N]`, for each layer. This is internal."""
+    _check(activations, output_grads)
+    checks.factors(factors, activations[0], len(activations))
+    args = activations, output_grads, factors, outs
+
+    def blank() -> list[Tensor]:
+        return [zeros(factors, *shape) for shape in _weight_shapes(activations, output_grads)]
+
+    if outs is None:
+        return launch("grouped_clipped_sums", [factors], args, blank)
+    _one_each("outs", outs, activations)
+    for out, shape in zip(outs, _weight_shapes(activations, output_grads), strict=True):
+        checks.accumulator("each of outs", out, factors, shape)
+    checks.apart("outs", outs)
+    launch_in_place("grouped_clipped_sums", [factors], args, outs)
+    return list(outs)
+
+
 @operator(formulas.grouped_clipped_sums)
 def grouped_clipped_sums(
     activations: Sequence[Tensor], output_grads: Sequence[Tensor], factors: Tensor
@@ -103,14 +134,8 @@ def grouped_clipped_sums(
         >>> first.tolist(), second.tolist()
         ([[1.5, 2.0]], [[3.0, 4.0]])
     """
-    shapes = _check(activations, output_grads)
-    checks.factors(factors, activations[0])
-    return launch(
-        "grouped_clipped_sums",
-        [factors],
-        (activations, output_grads, factors, None),
-        lambda: [zeros(factors, *shape) for shape in shapes],
-    )
+    checks.axes("factors", factors, "B")
+    return clipped_sums(activations, output_grads, factors, None)
 
 
 @operator(mutates=["outs"])
@@ -135,11 +160,5 @@ def grouped_clip_accumulate_(
         >>> out.tolist()
         [[2.5, 3.0]]
     """
-    shapes = _check(activations, output_grads)
-    _one_each("outs", outs, activations)
-    checks.factors(factors, activations[0])
-    for out, shape in zip(outs, shapes, strict=True):
-        checks.accumulator("each of outs", out, factors, shape)
-    checks.apart("outs", outs)
-    args = (activations, output_grads, factors, outs)
-    launch_in_place("grouped_clipped_sums", [factors], args, outs)
+    checks.axes("factors", factors, "B")
+    clipped_sums(activations, output_grads, factors, outs)

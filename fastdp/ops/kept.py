@@ -16,10 +16,8 @@ def _check(grads: Sequence[Tensor]) -> Tensor:
         raise ValueError("grads must hold at least one tensor")
     first = grads[0]
     checks.dense("grads", first, first)
-    dtypes = (first.dtype,)
-    for grad in grads:
-        checks.dense("each of grads", grad, first, dtypes)
-        shape = grad.shape
+    checks.all_dense("each of grads", grads, first, (first.dtype,))
+    for shape in checks.distinct(map(checks.shape_of, grads), first):
         if not shape or shape[0] != first.shape[0] or 0 in shape[1:]:
             raise ValueError(
                 "grads must each have shape [B, ...], with one B and no other empty axis, not "
@@ -49,6 +47,25 @@ def kept_norms(grads: Sequence[Tensor]) -> Tensor:
     return launch("kept_norms", [first], (grads,), lambda: zeros(first, *shape))
 
 
+def clipped_sums(
+    grads: Sequence[Tensor], factors: Tensor, outs: Sequence[Tensor] | None
+) -> list[Tensor]:
+    """The two ops below, with factors that may be `[B,N]`, for each tensor. This is internal."""
+    if outs is not None and len(outs) != len(grads):
+        raise ValueError(f"outs has {len(outs)} tensors and grads {len(grads)}: pass one of each")
+    checks.factors(factors, _check(grads), len(grads))
+    args = grads, factors, outs
+    if outs is None:
+        return launch(
+            "kept_clipped_sums", [factors], args, lambda: [zeros(x, *x.shape[1:]) for x in grads]
+        )
+    for out, grad in zip(outs, grads, strict=True):
+        checks.accumulator("each of outs", out, grad, grad.shape[1:])
+    checks.apart("outs", outs)
+    launch_in_place("kept_clipped_sums", [factors], args, outs)
+    return list(outs)
+
+
 @operator(formulas.kept_clipped_sums)
 def kept_clipped_sums(grads: Sequence[Tensor], factors: Tensor) -> list[Tensor]:
     """Computes the clipped sum Σ cᵢgᵢ of each tensor of per-sample gradients.
@@ -63,13 +80,8 @@ def kept_clipped_sums(grads: Sequence[Tensor], factors: Tensor) -> list[Tensor]:
         >>> ops.kept_clipped_sums([grads], torch.tensor([0.5, 1.0]))[0].tolist()
         [2.5, 2.0]
     """
-    checks.factors(factors, _check(grads))
-    return launch(
-        "kept_clipped_sums",
-        [factors],
-        (grads, factors, None),
-        lambda: [zeros(grad, *grad.shape[1:]) for grad in grads],
-    )
+    checks.axes("factors", factors, "B")
+    return clipped_sums(grads, factors, None)
 
 
 @operator(mutates=["outs"])
@@ -89,13 +101,8 @@ def kept_clip_accumulate_(outs: Sequence[Tensor], grads: Sequence[Tensor], facto
         >>> out.tolist()
         [3.5, 3.0]
     """
-    if len(outs) != len(grads):
-        raise ValueError(f"outs has {len(outs)} tensors and grads {len(grads)}: pass one of each")
-    checks.factors(factors, _check(grads))
-    for out, grad in zip(outs, grads, strict=True):
-        checks.accumulator("each of outs", out, grad, grad.shape[1:])
-    checks.apart("outs", outs)
-    launch_in_place("kept_clipped_sums", [factors], (grads, factors, outs), outs)
+    checks.axes("factors", factors, "B")
+    clipped_sums(grads, factors, outs)
 
 
 @operator(formulas.clip_factors)

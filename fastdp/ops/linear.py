@@ -1,6 +1,7 @@
 """Ops for linear layers: activations `[B,T,d]`, output gradients `[B,T,p]`, gᵢ = GᵢᵀAᵢ."""
 
 import functools
+from collections.abc import Sequence
 
 from torch import Tensor
 
@@ -10,15 +11,22 @@ from fastdp.ops.checks import zeros
 from fastdp.ops.library import launch, launch_in_place, operator
 
 
+def check_shapes(a: Sequence[int], g: Sequence[int]) -> tuple[int, int, int]:
+    """Checks the shapes of a layer's activations and output gradients, and returns B, p and d."""
+    if len(a) != 3:
+        raise ValueError(f"activations must have shape [B, T, d], not {list(a)}")
+    if len(g) != 3:
+        raise ValueError(f"output_grads must have shape [B, T, p], not {list(g)}")
+    if a[0] != g[0] or a[1] != g[1]:
+        raise ValueError(f"output_grads must have shape {[a[0], a[1], g[2]]}, not {list(g)}")
+    return a[0], g[2], a[2]
+
+
 def check_rows(activations: Tensor, output_grads: Tensor) -> tuple[int, int, int]:
     """Checks a linear layer's activations and output gradients, and returns B, p and d."""
     checks.dense("activations", activations, activations)
     checks.dense("output_grads", output_grads, activations, (activations.dtype,))
-    checks.axes("activations", activations, "B", "T", "d")
-    checks.axes("output_grads", output_grads, "B", "T", "p")
-    (samples, rows, d), p = activations.shape, output_grads.shape[2]
-    checks.shape("output_grads", output_grads, (samples, rows, p))
-    return samples, p, d
+    return check_shapes(activations.shape, output_grads.shape)
 
 
 def marked_ghost_norms(a: Tensor, g: Tensor) -> Tensor:
@@ -35,6 +43,14 @@ def marked_stream_norms(a: Tensor, g: Tensor, mask: Tensor | None) -> Tensor:
         checks.shape("mask", mask, (p, d))
         mask = mask.to(checks.wide(a.dtype))
     return launch("linear_stream_norms", (a, g), (a, g, mask), lambda: zeros(a, samples))
+
+
+def sample_grads_alone(a: Tensor, g: Tensor) -> Tensor:
+    """`linear_sample_grads` without the norms, for a caller that takes many layers' at once."""
+    samples, p, d = check_rows(a, g)
+    if a.itemsize == 2:
+        a, g = a.float(), g.float()
+    return launch("linear_kept_grads", (a, g), (a, g), lambda: zeros(a, samples, p, d))
 
 
 @operator(formulas.linear_ghost_norms)

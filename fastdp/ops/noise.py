@@ -52,8 +52,6 @@ def check_scale(
 
 
 def _in_memory_order(tensor: Tensor) -> Tensor:
-    if tensor.is_contiguous():
-        return tensor
     return tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
 
 
@@ -106,21 +104,25 @@ def add_noise_(
             "Noise cannot be captured in a CUDA graph: every replay would add the same noise. "
             "Call optimizer.step() outside the graph."
         )
+    for tensor in checks.kinds(tensors):
+        checks.dense("each of tensors", tensor, tensor)
     alike: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
     for tensor in tensors:
-        checks.dense("each of tensors", tensor, tensor)
-        checks.writable("each of tensors", tensor)
+        if tensor.requires_grad or not tensor.is_contiguous():
+            checks.writable("each of tensors", tensor)
+            tensor = _in_memory_order(tensor)
         if checks.has_data(tensor):
-            alike.setdefault((tensor.device, tensor.dtype), []).append(_in_memory_order(tensor))
+            alike.setdefault((tensor.device, tensor.dtype), []).append(tensor)
     checks.apart("tensors", tensors)
     for _, dtype in alike:
         check_scale(std, divisor, dtype)
     key, tile = _key(seed), 0
     for group in alike.values():
-        # A view where the elements have no gaps between them, and otherwise a copy.
-        flat = [tensor.contiguous().flatten() for tensor in group]
-        launch_in_place("add_noise", flat[:1], (flat, std, divisor, key, step, tile), group)
-        for tensor, noised in zip(group, flat, strict=True):
-            if not tensor.is_contiguous():
-                tensor.copy_(noised.view(tensor.shape))
-        tile += first_tiles(flat)[-1]
+        # The tensor itself where its elements have no gaps between them, and otherwise a copy.
+        dense = list(map(Tensor.contiguous, group))
+        launch_in_place("add_noise", dense[:1], (dense, std, divisor, key, step, tile), group)
+        for tensor, noised in zip(group, dense, strict=True):
+            if noised is not tensor:
+                tensor.copy_(noised)
+        if len(alike) > 1:
+            tile += first_tiles(dense)[-1]

@@ -7,21 +7,25 @@ from fastdp.ops.checks import zeros
 from fastdp.ops.library import launch, operator
 
 
-def _backward(
-    kernel: str, x: Tensor, g: Tensor, weight: Tensor, width: int, *settings: object
+def backward(
+    kernel: str, x: Tensor, g: Tensor, weight: Tensor, axis: int, *settings: object
 ) -> tuple[Tensor, Tensor, Tensor]:
+    """Either op below, for x with three axes, of which `axis` is the weight's. This is internal."""
+    shape, kind = x.shape, checks.kind_of(x)
+    width = shape[axis]
     checks.dense("activations", x, x)
-    dtypes = checks.mixable(x)
-    checks.dense("output_grads", g, x, dtypes)
-    checks.dense("weight", weight, x, dtypes)
-    checks.shape("output_grads", g, x.shape)
-    checks.shape("weight", weight, (width,))
-    shape = (x.shape[0], width)
+    # Training calls this for each layer, nearly always with operands that are alike.
+    for name, tensor in ("output_grads", g), ("weight", weight):
+        if checks.kind_of(tensor) != kind:
+            checks.dense(name, tensor, x, checks.mixable(x))
+    if g.shape != shape or weight.shape != (width,):
+        checks.shape("output_grads", g, shape)
+        checks.shape("weight", weight, (width,))
     return launch(
         kernel,
         [x],
         (x, g, weight, *settings),
-        lambda: (x.new_zeros(x.shape), zeros(x, *shape), zeros(x, *shape)),
+        lambda: (x.new_zeros(shape), zeros(x, shape[0], width), zeros(x, shape[0], width)),
     )
 
 
@@ -51,8 +55,7 @@ def row_norm_backward(
     """
     checks.axes("activations", activations, "B", "T", "d")
     checks.positive("eps", eps, or_zero=True)
-    width = activations.shape[2]
-    return _backward("row_norm_backward", activations, output_grads, weight, width, eps, centred)
+    return backward("row_norm_backward", activations, output_grads, weight, 2, eps, centred)
 
 
 @operator()
@@ -85,4 +88,4 @@ def group_norm_backward(
     width = activations.shape[1]
     if groups < 1 or width % groups:
         raise ValueError(f"groups={groups} must divide the {width} channels")
-    return _backward("group_norm_backward", activations, output_grads, weight, width, groups, eps)
+    return backward("group_norm_backward", activations, output_grads, weight, 1, groups, eps)

@@ -17,6 +17,7 @@ from fastdp._engine.rows.declaration import Declaration
 from fastdp._engine.rows.layouts import SILENT, Regular
 from fastdp._engine.rows.order import check_order
 from fastdp._engine.rows.probe import Probe
+from fastdp._engine.rows.proof import Proof
 from fastdp._engine.rows.proved_rows import ProvedRows
 from fastdp._torch_compat import nodes
 
@@ -59,8 +60,8 @@ class RowAssigner:
                 site.layout = SILENT if empty else Regular(0, 1, 1, site.shape[0])
             return AssignedRows(objective, find_boundary(objective), _NONE_COMPILED, {})
         has_claims = declaration is not None or survey.opaque or survey.draws_anew
-        key = None if has_claims else proof_cache.key_of(objective)
-        if boundary := self._proofs.recall(key, survey.sites):
+        cached = None if has_claims else self._proofs.look_up(objective)
+        if cached and (boundary := cached.recall()):
             objective.check_anchor(self._anchored)
             return AssignedRows(objective, boundary, _NONE_COMPILED, {})
         if len(self._graphs) + len(self._anchored) > _MOST_GRAPHS:
@@ -69,31 +70,31 @@ class RowAssigner:
         checked = CheckedGraph()
         if has_claims:
             checked = self._graphs.setdefault(graph.fingerprint(survey), checked)
-        compiled, known = _prove_and_probe(objective, declaration, checked)
+        proof, compiled, known = _prove_and_probe(objective, declaration, checked)
         check_order(objective)
         objective.check_anchor(self._anchored)
         boundary = find_boundary(objective)
         self._inputs.update(map(input_marks.form_of, objective.inputs.values()))
-        if not known:
-            self._proofs.keep(key, survey.sites, boundary)
+        if cached and not known:
+            cached.keep(proof, boundary)
         return AssignedRows(objective, boundary, compiled, known)
 
 
 def _prove_and_probe(
     objective: Objective, declaration: Declaration | None, checked: CheckedGraph
-) -> tuple[CompiledLayouts, dict[int, str]]:
-    """Sets every layout. Returns those in compiled graphs, and how each is known."""
+) -> tuple[Proof, CompiledLayouts, dict[int, str]]:
+    """Sets every layout. Returns the proof, the compiled sites' layouts, and how each is known."""
     rows = ProvedRows(objective, declaration, checked.refuted(objective))
     if not (rows.declared or rows.proof.opaque or objective.survey.draws_anew):
         _probe_the_rest(objective, rows)
-        return _NONE_COMPILED, _known(rows)
+        return rows.proof, _NONE_COMPILED, _known(rows)
     claims = checked.claims_of(objective, rows)
     claims.compiled.probed = None
     # A small batch can hide mixing that a much larger one shows.
     is_confirmed = objective.samples <= 2 * claims.largest_batch
     if is_confirmed and claims.compiled.can_be_assumed():
         _probe_the_rest(objective, rows)
-        return claims.compiled, _known(rows)
+        return rows.proof, claims.compiled, _known(rows)
     claimed = [site for site in objective.survey.sites if site.layout not in (None, SILENT)]
     probe = Probe(objective, rows.unproved, claimed, rows.proof.guesses)
     if refuted := probe.contradicted.difference(claimed):
@@ -104,7 +105,7 @@ def _prove_and_probe(
             raise refusals.contradicted(objective.slot(site.leaves[0]))
         raise objective.mixed(site.leaves[0], refusals.MIXED_LATER)
     is_settled = _confirm(objective, rows, probe, claims)
-    return claims.compiled, _known(rows, ASSUMED if is_settled else PROBED)
+    return rows.proof, claims.compiled, _known(rows, ASSUMED if is_settled else PROBED)
 
 
 def _take_layouts(rows: ProvedRows, probe: Probe) -> dict[Any, Any]:

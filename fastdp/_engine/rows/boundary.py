@@ -44,13 +44,14 @@ def _is_covered(head: Any, covered: set[Any]) -> bool:
     return visited is not None
 
 
-def _passes_gradient_on(site: Any, covered: set[Any]) -> bool:
-    return (
-        type(site) is node_type(broadcast.Expansion)
-        and site.layout is not SILENT
-        and broadcast.keeps_rows(site)
-        and _is_covered(site.next_functions[0][0], covered)
-    )
+def _expands_own_rows(site: Any) -> bool:
+    is_expansion = type(site) is node_type(broadcast.Expansion)
+    return is_expansion and site.layout is not SILENT and broadcast.keeps_rows(site)
+
+
+def bearing_of(site: Any) -> bool | None:
+    """All that the boundary depends on of a site's layout."""
+    return None if site.layout is None else _expands_own_rows(site)
 
 
 def find_boundary(objective: Objective) -> Boundary:
@@ -68,7 +69,7 @@ def find_boundary(objective: Objective) -> Boundary:
         if is_site_node(node):
             if node.layout is None:
                 raise objective.mixed(node.leaves[0], refusals.SHARED_RESULT)
-            if _passes_gradient_on(node, covered):
+            if _expands_own_rows(node) and _is_covered(edges[0][0], covered):
                 passing.add(node)
             else:
                 weights, edges = _children(edges[node.first_weight :]), edges[: node.first_weight]

@@ -57,6 +57,16 @@ def _input_shape(edge: Edge) -> Shape | None:
     return None if edge[0] is None or 0 in (shape := _shape(edge)) else shape
 
 
+def seeds_of(objective: Objective) -> list[tuple[Edge, State]]:
+    """The states of the losses' terms, from which a proof starts."""
+    samples = objective.samples
+    return [
+        (edge, Owners(math.prod(shape) // samples, samples))
+        for edge in objective.terms()
+        if 0 not in (shape := _shape(edge))
+    ]
+
+
 class Proof:
     """The states of one graph, for two samples or more.
 
@@ -67,11 +77,19 @@ class Proof:
         guesses: What is assumed of those, except for the ones given as `refuted`.
         probed: The nodes that were probed alone.
         declared: The sites that the declaration fits, each with the grid that rules alone gave it.
+        steps: Each node that was reached, with the states of its outputs and of its inputs.
+        has_joined: Whether a tensor got two states that were not known to be equal.
     """
 
     def __init__(
-        self, objective: Objective, declaration: Declaration | None, refuted: Collection[Any]
+        self,
+        objective: Objective,
+        declaration: Declaration | None,
+        refuted: Collection[Any],
+        *,
+        is_empty: bool = False,
     ) -> None:
+        """Takes every step, unless it `is_empty`."""
         self._samples, self._declaration, self._refuted = objective.samples, declaration, refuted
         self._survey = objective.survey
         self.sites: dict[SiteNode, State] = {}
@@ -80,12 +98,14 @@ class Proof:
         self.guesses: list[Guess] = []
         self.probed: list[Any] = []
         self.declared: dict[SiteNode, Tensor] = {}
-        seeds = [
-            (edge, Owners(math.prod(shape) // self._samples, self._samples))
-            for edge in objective.terms()
-            if 0 not in (shape := _shape(edge))
-        ]
-        self._carry(objective.survey, seeds)
+        self.steps: list[tuple[Any, dict[int, State], States]] = []
+        self.has_joined = False
+        if not is_empty:
+            self._carry(objective.survey, seeds_of(objective))
+
+    def step(self, node: Any, outputs: dict[int, State]) -> States:
+        """The states of one node's inputs, given those of its outputs."""
+        return self._through(node, self._survey.families[node], self._survey.edges[node], outputs)
 
     def _carry(self, survey: graph.Survey, seeds: Iterable[tuple[Edge, State]]) -> None:
         """Visits each node after all that use its outputs."""
@@ -97,6 +117,8 @@ class Proof:
             if known is None:
                 states[edge[0]] = {edge[1]: state}
             elif (old := known.setdefault(edge[1], state)) is not state:
+                is_trivial = NO_GRADIENT in (old, state) or ownership.is_same(old, state)
+                self.has_joined |= not is_trivial
                 known[edge[1]] = ownership.joined(old, state, _shape(edge), self._samples)
 
         for edge, state in seeds:
@@ -107,6 +129,7 @@ class Proof:
             edges = survey.edges[node]
             if (outputs := states.pop(node, None)) is not None:
                 found = self._through(node, survey.families[node], edges, outputs)
+                self.steps.append((node, outputs, found))
                 for edge, carried in zip(edges, found, strict=False):
                     if edge[0] is not None:
                         give(edge, NO_GRADIENT if carried is None else carried)

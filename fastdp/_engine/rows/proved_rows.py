@@ -18,6 +18,21 @@ from fastdp._engine.rows.tally import Tally
 from fastdp._engine.sites.contract import SiteNode
 
 
+def set_layout(site: SiteNode, state: Any, tally: Tally, objective: Objective) -> bool:
+    """Sets a site's layout from its state, if it has one. Returns False if only the probe can."""
+    site.layout = None
+    if tally.is_proved(state):
+        site.layout = tally.layout(state, site.shape)
+    elif site in objective.common_terms:
+        site.layout = Regular(0, objective.samples)
+    elif state is None and (site.on_data or 0 in site.shape):
+        site.layout = SILENT
+    else:
+        # A site in a chain needs none.
+        return state is None or (state is COMMON and not site.on_data)
+    return True
+
+
 class ProvedRows:
     """Runs a proof as it is made. It guesses nothing of the `refuted` nodes.
 
@@ -39,7 +54,11 @@ class ProvedRows:
             objective.samples,
             [flags for flags, _ in compared.values()],
         )
-        self.unproved = [site for site in objective.survey.sites if not self._set(site, tally)]
+        self.unproved = [
+            site
+            for site in objective.survey.sites
+            if not set_layout(site, self.proof.sites.get(site), tally, objective)
+        ]
         self.doubtful_inputs: list[Tensor] = []
         for leaf in (leaf for leaf, state in inputs if not tally.is_proved(state)):
             if input_marks.is_activation(leaf):
@@ -54,21 +73,6 @@ class ProvedRows:
                 self._refuse_gradients(site, compared[site][1])
             if not all_shared:
                 break
-
-    def _set(self, site: SiteNode, tally: Tally) -> bool:
-        """Sets the site's layout, or returns False if only the probe can."""
-        state: Any = self.proof.sites.get(site)
-        site.layout = None
-        if tally.is_proved(state):
-            site.layout = tally.layout(state, site.shape)
-        elif site in self._objective.common_terms:
-            site.layout = Regular(0, self._objective.samples)
-        elif state is None and (site.on_data or 0 in site.shape):
-            site.layout = SILENT
-        else:
-            # A site in a chain needs none.
-            return state is None or (state is COMMON and not site.on_data)
-        return True
 
     def _if_batch_first(self, leaf: Tensor) -> State:
         """A state that is proved only if row i of an input has a gradient from loss i alone."""

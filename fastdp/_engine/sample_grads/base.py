@@ -1,7 +1,7 @@
 """A sample grad holds one parameter's gradient gᵢ for every sample i, in a form that is cheap."""
 
 import copy
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Sequence
 
 from torch import Tensor
@@ -20,7 +20,8 @@ def _bytes_per_sample(tensor: Tensor) -> int:
     return tensor.nbytes // (tensor.shape[0] or 1)
 
 
-class SampleGrad(ABC):
+# Not an `ABC`, with which each `isinstance` would be a Python call.
+class SampleGrad:
     """One parameter's per-sample gradients from one site.
 
     It consists of `tensors`, whose first axis is the sample, and of integer `settings`. Nothing

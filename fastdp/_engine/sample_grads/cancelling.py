@@ -52,7 +52,7 @@ class SplitGrad(SampleGrad):
 
     def split(self, factors: Tensor) -> tuple[Tensor, Tensor]:
         """The factors of the samples that are not marked, and of those that are."""
-        marked = factors * self.is_marked
+        marked = factors * (self.is_marked if factors.dim() == 1 else self.is_marked[:, None])
         return factors - marked, marked
 
     def kept(self) -> KeptGrad:

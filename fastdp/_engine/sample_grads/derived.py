@@ -130,11 +130,11 @@ class Chains:
         self._waiting: dict[Any, dict[int, list[SampleGrad]]] = {}
         self._hooks: list[Any] = []
         # For each pull that is running, the nodes and the parameters' ids that it may visit.
-        self._pulls: list[set[Any]] = []
+        self.pulls: list[set[Any]] = []
         # The expansions that a running pull goes through, as if they were no sites.
         self.crossed: set[Any] = set()
-        # The nodes that a slow rule has fed, and so all that lies behind them.
-        self._slowed: set[Any] = set()
+        # The ids of the parameters behind a node that a slow rule has fed.
+        self.slowed: set[int] = set()
 
     def close(self) -> None:
         """Removes the hooks from the graph. Call it when the pass has ended."""
@@ -145,14 +145,12 @@ class Chains:
 
     def is_pulling(self, item: Any) -> bool:
         """Whether a node or a parameter's id is visited by a pull, and not by the pass."""
-        return any(item in pull for pull in self._pulls)
+        return any(item in pull for pull in self.pulls)
 
     def deliver(self, edge: Edge, sample_grad: SampleGrad) -> None:
         """Hands a sample grad to its parameter, or has it wait at the head of its chain."""
         (node, output), sample_grad = _shortened(edge, sample_grad)
         if type(node) is LEAF:
-            if sample_grad.route == SLOW:
-                sample_grad = sample_grad.kept()
             self._take(node.variable, sample_grad)
             return
         if node not in self._waiting and not is_site_node(node):
@@ -165,11 +163,8 @@ class Chains:
         if waiting is None:
             return None
         if _is_slow(waiting[0]):
-            self._slowed.update(id(node.variable) for node in behind([site]) if type(node) is LEAF)
+            self.slowed.update(id(node.variable) for node in behind([site]) if type(node) is LEAF)
         return _total(waiting[0], slice(None))
-
-    def is_slowed(self, parameter: Tensor) -> bool:
-        return id(parameter) in self._slowed
 
     def _reach(self, head: Any) -> None:
         if self._streams is None:
@@ -182,7 +177,7 @@ class Chains:
             return
         waiting = self._waiting.pop(head)
         reach = {id(node.variable) if type(node) is LEAF else node for node in behind([head])}
-        self._pulls.append(reach)
+        self.pulls.append(reach)
         try:
             chain, ends = _segment(head, _ends_normalisation)
             found = self._by_channel(head, waiting, chain, ends)
@@ -191,7 +186,7 @@ class Chains:
                 found = self._by_element(head, waiting, chain, ends)
             found = found or self._in_full(head, waiting, chain, ends)
         finally:
-            self._pulls.remove(reach)
+            self.pulls.remove(reach)
         for edge, sample_grad in zip(ends, found, strict=True):
             if sample_grad is not None:
                 self.deliver(edge, sample_grad)

@@ -14,8 +14,10 @@ from fastdp._engine.sample_grads.cancelling import FactoredGrad
 from fastdp._engine.sample_grads.routes import (
     GHOST,
     KEEP,
+    SMALL_LAYER,
     STREAM,
     Costs,
+    choose_for_linear,
     choose_on_tensor_cores,
     choose_route,
 )
@@ -40,6 +42,8 @@ class BiasGrad(SampleGrad):
         return g.shape[2] * wide(g.dtype).itemsize
 
     def routed(self, wanted: str | None) -> SampleGrad:
+        if not tensor_cores.serve(self.tensors[0]):
+            return self.kept()
         _, rows, p = self.tensors[0].shape
         weight_route = wanted or choose_on_tensor_cores(rows, self.settings[0], p)
         return self if weight_route == GHOST else self.kept()
@@ -57,7 +61,8 @@ class BiasGrad(SampleGrad):
     def kept(self) -> KeptGrad:
         if self._kept is None:
             (g,) = self.tensors
-            self._kept = KeptGrad(g.sum(1, dtype=wide(g.dtype)))
+            is_sum = g.shape[1] != 1 or g.itemsize == 2
+            self._kept = KeptGrad(g.sum(1, dtype=wide(g.dtype)) if is_sum else g.squeeze(1))
         return self._kept
 
     def measured(self) -> tuple[Tensor, SampleGrad]:
@@ -99,9 +104,14 @@ def _formed_rows(layer: SampleGrad, factors: Tensor, out: Tensor | None) -> Tens
 class LinearGrad(OutputLayerGrad, FactoredGrad):
     """gᵢ = GᵢᵀAᵢ. Tensors: activations A `[B,T,d]` and output gradients G `[B,T,p]`."""
 
+    @property
+    def bytes_per_sample(self) -> int:
+        a, g = self.tensors
+        return (a.nbytes + g.nbytes) // (a.shape[0] or 1)
+
     def routed(self, wanted: str | None, can_keep: bool = True) -> SampleGrad:
         a, g = self.tensors
-        (_, rows, d), p = a.shape, g.shape[2]
+        (samples, rows, d), p = a.shape, g.shape[2]
         if wanted == KEEP and not can_keep:
             wanted = None
         if tensor_cores.serve(a):
@@ -112,12 +122,12 @@ class LinearGrad(OutputLayerGrad, FactoredGrad):
             self.tensors = alignment.aligned(a), alignment.aligned(g)
             self.shares_launches = self.route == GHOST and 0 not in (rows, d, p)
             return self
-        if wanted is None:
-            kept_bytes = d * p * wide(a.dtype).itemsize
-            costs = Costs(rows * rows * (d + p), rows * d * p, self.bytes_per_sample, kept_bytes)
-            wanted = choose_route(costs, can_stream=True, can_keep=can_keep)
-        self.route = wanted
-        return self.kept() if wanted == KEEP else self
+        self.route = wanted or choose_for_linear(rows, d, p, a.itemsize, can_keep)
+        is_small = 0 < samples * rows * d * p <= SMALL_LAYER
+        if self.route == KEEP:
+            return KeptGrad(linear.sample_grads_alone(a, g)) if is_small else self.kept()
+        self.shares_launches = is_small and self.route == GHOST
+        return self
 
     def in_memory(self) -> "LinearGrad":
         return self
@@ -193,6 +203,10 @@ class PatchGrad(FactoredGrad):
     """
 
     shares_launches = True
+
+    @property
+    def can_cancel(self) -> bool:
+        return self.tensors[0].shape[1] > 1
 
     def kept(self) -> KeptGrad:
         grads, squares = ops.linear_sample_grads(*self.tensors)

@@ -2,8 +2,10 @@
 
 import functools
 from collections.abc import Callable, Hashable
+from operator import attrgetter
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fastdp import ops
@@ -13,20 +15,24 @@ from fastdp._engine.sample_grads.base import KeptGrad, SampleGrad
 from fastdp._engine.sample_grads.cancelling import SplitGrad
 from fastdp._engine.sample_grads.factored import BiasGrad
 from fastdp.kernels.numerics import wide
-from fastdp.ops import formed, grouped
+from fastdp.ops import formed, grouped, kept
 
 # Squared norms, `[B]` or `[N,B]`, each with the one or N parameters that it is of.
 Squares = list[tuple[list[Slot], Tensor]]
+# The clip factors `[B]` of all parameters, or of each.
+Factors = Tensor | dict[Slot, Tensor]
 # With so few rows a sample, other kernels may be faster, so such layers get a call of their own.
 _FEW_ROWS = 8
+_place = attrgetter("device", "dtype")
 
 
 def _kind(sample_grad: SampleGrad) -> Hashable:
     """A key that is equal for sample grads that can share a call."""
     first = sample_grad.tensors[0]
-    short = sample_grad.shares_launches and first.shape[1] <= _FEW_ROWS
-    marks = id(sample_grad.is_marked) if isinstance(sample_grad, SplitGrad) else None
-    return first.device, first.dtype, sample_grad.shares_launches, short, marks
+    if not sample_grad.shares_launches:
+        return _place(first)
+    marks = id(sample_grad.is_marked) if type(sample_grad) is SplitGrad else None
+    return _place(first), first.shape[1] <= _FEW_ROWS, marks
 
 
 def _view(tensor: Tensor) -> Hashable:
@@ -40,26 +46,40 @@ def _ghost_norms(
     """The marked norms `[N,B]`, and the gradients of the `biases` whose rows a layer holds too."""
     pairs, found = [], []
     for a, g in (layer.tensors for layer in layers):
-        # A transposed weight holds G first, and its norm does not mind the order.
-        a, g = (g, a) if _view(a) in biases and _view(g) not in biases else (a, g)
+        slot = biases.pop(_view(g), None) if biases else None
+        if slot is None and biases and (slot := biases.pop(_view(a), None)):
+            a, g = g, a  # A transposed weight holds G first, and its norm does not mind the order.
         pairs.append((a, g))
-        found.append(biases.pop(_view(g), None))
+        found.append(slot)
     activations, output_grads = zip(*pairs, strict=True)
     squares, sums = grouped.marked_ghost_norms(activations, output_grads, list(map(bool, found)))
+    if not any(found):
+        return squares, {}
     widths = {slot: g.shape[2] for slot, g in zip(found, output_grads, strict=True) if slot}
     return squares, dict(zip(widths, sums.split_with_sizes(list(widths.values()), 1), strict=True))
 
 
 def _resolved(layers: list[Any], marked: Tensor) -> tuple[Tensor, list[SampleGrad]]:
-    """`FactoredGrad.measured` for layers that share launches. A sample is formed in all or none."""
-    activations, output_grads = zip(*(layer.tensors for layer in layers), strict=True)
-    if all(a.shape[1] == 1 for a in activations):
+    """`FactoredGrad.measured` for layers that share launches.
+
+    A sample is formed in all or none of the layers that may have a mark.
+    """
+    if not any(layer.can_cancel for layer in layers):
         return marked.abs(), layers
+    numbers = formed.rows_with_marks(marked)
+    if numbers == []:
+        return marked, layers
+    chosen = layers if numbers is None else [layers[number] for number in numbers]
+    activations, output_grads = zip(*[layer.tensors for layer in chosen], strict=True)
     form = functools.partial(formed.grouped_formed, activations, output_grads)
-    squares, is_marked = formed.resolved(marked, form)
-    if is_marked is not None:
-        layers = [SplitGrad(layer, is_marked) for layer in layers]
-    return squares, layers
+    if numbers is None:
+        marked, is_marked = formed.resolved(marked, form)
+    else:
+        marked[numbers], is_marked = formed.resolved(marked[numbers], form)
+    assert is_marked is not None
+    for number in numbers or range(len(layers)):
+        layers[number] = SplitGrad(layers[number], is_marked)
+    return marked, layers
 
 
 def squared_norms(sample_grads: dict[Slot, SampleGrad], phases: Phases) -> Squares:
@@ -82,17 +102,18 @@ def squared_norms(sample_grads: dict[Slot, SampleGrad], phases: Phases) -> Squar
         sample_grads.update(zip(slots, held, strict=True))
         sample_grads.update((slot, KeptGrad(grads)) for slot, grads in bias_grads.items())
     for slot in biases:
-        with phases.span(NORMS, (slot,)):
-            sample_grads[slot] = sample_grads[slot].kept()
-    kept: dict[Hashable, list[Slot]] = {}
+        if isinstance(sample_grads[slot], BiasGrad):
+            with phases.span(NORMS, (slot,)):
+                sample_grads[slot] = sample_grads[slot].kept()
+    in_full: dict[Hashable, list[Slot]] = {}
     for slot, sample_grad in sample_grads.items():
         if isinstance(sample_grad, KeptGrad) and len(sample_grad.tensors) == 1:
-            kept.setdefault(_kind(sample_grad), []).append(slot)
+            in_full.setdefault(_kind(sample_grad), []).append(slot)
         elif not sample_grad.shares_launches:
             with phases.span(NORMS, (slot,)):
                 norms, sample_grads[slot] = sample_grad.measured()
             squares.append(([slot], norms))
-    for slots in kept.values():
+    for slots in in_full.values():
         with phases.span(NORMS, slots):
             squares.append(
                 (slots, ops.kept_norms([sample_grads[slot].tensors[0] for slot in slots]))
@@ -108,12 +129,20 @@ def _suited(factors: Tensor, data: Tensor) -> Tensor:
     )
 
 
+def factors_of(factors: Factors, slot: Slot) -> Tensor:
+    return factors[slot] if isinstance(factors, dict) else factors
+
+
+def _side_by_side(factors: Factors, slots: list[Slot]) -> Tensor:
+    """The factors of a list op: `[B]`, or `[B,N]` if each parameter has its own."""
+    return (
+        torch.stack([factors[slot] for slot in slots]).T if isinstance(factors, dict) else factors
+    )
+
+
 def _add_kept(sample_grads: list[SampleGrad], totals: list[Any], factors: Tensor) -> list[Tensor]:
     grads = [sample_grad.tensors[0] for sample_grad in sample_grads]
-    if totals[0] is None:
-        return ops.kept_clipped_sums(grads, factors)
-    ops.kept_clip_accumulate_(totals, grads, factors)
-    return totals
+    return kept.clipped_sums(grads, factors, None if totals[0] is None else totals)
 
 
 def _add_layers(sample_grads: list[SampleGrad], totals: list[Any], factors: Tensor) -> list[Tensor]:
@@ -127,25 +156,21 @@ def _add_layers(sample_grads: list[SampleGrad], totals: list[Any], factors: Tens
     in_place = all(
         total is not None and (total.dim() == 2 or total.is_contiguous()) for total in totals
     )
-    if in_place:
-        sums = [total.flatten(1) for total in totals]
-        ops.grouped_clip_accumulate_(sums, activations, output_grads, factors)
-    else:
-        sums = ops.grouped_clipped_sums(activations, output_grads, factors)
+    outs = [total.flatten(1) for total in totals] if in_place else None
+    sums = grouped.clipped_sums(activations, output_grads, factors, outs)
     if marked is not None:
         formed.grouped_formed(activations, output_grads, marked, sums)
     if in_place:
         return totals
     # Only a convolution's sample grad has settings, which are its weight's shape.
-    shaped = (
-        new.view(one.settings or new.shape) for new, one in zip(sums, sample_grads, strict=True)
-    )
+    pairs = zip(sums, sample_grads, strict=True)
+    shaped = (new.view(one.settings) if one.settings else new for new, one in pairs)
     return [new if old is None else old.add_(new) for new, old in zip(shaped, totals, strict=True)]
 
 
 def add_clipped(
     sample_grads: dict[Slot, SampleGrad],
-    factors: Tensor,
+    factors: Factors,
     so_far: Callable[[Slot], Tensor | None],
     finish: Callable[[dict[Slot, Tensor]], None],
     phases: Phases,
@@ -164,10 +189,11 @@ def add_clipped(
             )
             continue
         with phases.span(SUMS, (slot,)):
+            own = _suited(factors_of(factors, slot), sample_grad.tensors[-1])
             if total is None:
-                total = sample_grad.clipped_sum(_suited(factors, sample_grad.tensors[-1]))
+                total = sample_grad.clipped_sum(own)
             else:
-                sample_grad.accumulate(total, _suited(factors, sample_grad.tensors[-1]))
+                sample_grad.accumulate(total, own)
             finish({slot: total})
     # These are handed over together, since the copies into 16-bit gradients share launches too.
     done: dict[Slot, Tensor] = {}
@@ -175,7 +201,7 @@ def add_clipped(
         slots, held, totals = map(list, zip(*batches.popitem()[1], strict=True))
         add = _add_layers if held[0].shares_launches else _add_kept
         with phases.span(SUMS, slots):
-            sums = add(held, totals, _suited(factors, held[0].tensors[0]))
+            sums = add(held, totals, _suited(_side_by_side(factors, slots), held[0].tensors[0]))
             done.update(zip(slots, sums, strict=True))
             if not batches:
                 finish(done)

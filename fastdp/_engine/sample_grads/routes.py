@@ -1,5 +1,6 @@
 """Chooses how a weight's per-sample norms are taken, and reports the choices."""
 
+import functools
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -11,6 +12,9 @@ SLOW = "slow"
 # How much of T²(d+p) tensor cores do while memory moves one 16-bit value. It is an estimate for an
 # H100: Grams at 300 TFLOP/s, and 3 TB/s.
 _GRAM_WORK_PER_VALUE = 200
+# Up to this many multiply-adds for a batch's gradient, a call costs a layer more than its work.
+SMALL_LAYER = 1 << 22
+_REMEMBERED = 1024
 
 
 class Costs(NamedTuple):
@@ -38,11 +42,20 @@ def choose_route(costs: Costs, *, can_stream: bool, can_keep: bool = True) -> st
     return STREAM
 
 
+@functools.lru_cache(_REMEMBERED)
+def choose_for_linear(rows: int, d: int, p: int, itemsize: int, can_keep: bool) -> str:
+    """`choose_route` for a linear layer, whose gᵢ is kept in at least fp32."""
+    factored = rows * (d + p)
+    costs = Costs(rows * factored, rows * d * p, factored * itemsize, d * p * max(itemsize, 4))
+    return choose_route(costs, can_stream=True, can_keep=can_keep)
+
+
 def most_ghost_rows(d: int, p: int) -> int:
     """Up to how many rows one triangle of each Gram costs less than the gradient itself."""
     return 2 * d * p // max(d + p, 1)
 
 
+@functools.lru_cache(_REMEMBERED)
 def choose_on_tensor_cores(
     rows: int, d: int, p: int, *, can_keep: bool = True, unfolded: bool = False
 ) -> str:

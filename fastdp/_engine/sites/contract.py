@@ -14,6 +14,7 @@ The sites are in `layer`, `broadcast`, `cross_entropy`, `fallback` and `compile.
 """
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
@@ -36,6 +37,7 @@ class SiteNode(Protocol):
     """What every site leaves on its node of the autograd graph."""
 
     channel: int
+    kind: Hashable  # What it computes.
     key: Hashable  # The same for the same call in every step.
     shape: tuple[int, ...]  # Of the output.
     row_axes: int  # How many leading axes may hold the samples.
@@ -118,9 +120,23 @@ def receiver_of(channel: int | None, parameters: Iterable[Tensor | None]) -> Rec
     return None
 
 
+def _own_leaves(site: SiteNode) -> tuple[Tensor, ...]:
+    edges = site.next_functions[site.first_weight :]
+    return tuple(node.variable for node, _ in edges if node is not None)
+
+
+def _key(site: SiteNode) -> Hashable:
+    return site.kind, len(site.shape), site.on_data, site.direct, *map(id, site.leaves)
+
+
 def site_function(function: Function) -> Function:
     """Marks the nodes of an autograd function as sites."""
-    node_type(function).is_site = True
+    kind = node_type(function)
+    kind.is_site, kind.direct, kind.layout = True, True, None
+    # A step whose proof is reused reads neither.
+    for name, read in ("leaves", _own_leaves), ("key", _key):
+        setattr(kind, name, lazy := functools.cached_property(read))
+        lazy.__set_name__(kind, name)
     return function
 
 
@@ -157,13 +173,13 @@ def describe(
 ) -> Tensor:
     """Makes the node behind `output` a `SiteNode`, and returns `output`."""
     site: Any = output.grad_fn
-    trainable = tuple([w for w in weights if w is not None and w.requires_grad])
-    site.direct = all([weight.is_leaf for weight in trainable])
-    site.leaves = trainable if site.direct else _nearest_leaves(trainable)
-    site.channel, site.shape, site.row_axes = channel, output.shape, row_axes
-    site.on_data, site.first_weight, site.layout = on_data, first_weight, None
-    site.pack_hook = pack_hook()
-    site.key = (kind, output.dim(), on_data, site.direct, *map(id, site.leaves))
+    site.channel, site.kind, site.shape, site.row_axes = channel, kind, output.shape, row_axes
+    site.on_data, site.first_weight, site.pack_hook = on_data, first_weight, pack_hook()
+    for weight in weights:
+        if weight is not None and not weight.is_leaf:
+            trainable = [one for one in weights if one is not None and one.requires_grad]
+            site.direct, site.leaves = False, _nearest_leaves(trainable)
+            break
     return output
 
 
@@ -174,7 +190,7 @@ def enter(site: SiteNode, grads: Tensor | None) -> tuple[Receiver | None, Visit]
             "create_graph=True reached a DP layer, as in a gradient penalty. Second "
             "derivatives are not clipped: leave that term out, or call clipper.remove()."
         )
-    receiver = receiver_of(site.channel, site.leaves)
+    receiver = receivers.get(site.channel) or receiver_of(site.channel, site.leaves)
     return receiver, receiver.visit(site, grads) if receiver else Visit(grads)
 
 
@@ -190,7 +206,8 @@ def sites_are_made() -> bool:
 
 def lowered_dtype(x: Tensor, weight: Tensor) -> torch.dtype | None:
     """The dtype that autocast gives the operands of a product, or None if it leaves them."""
-    device_type = x.device.type
+    # A device is an object that takes long to make.
+    device_type = "cuda" if x.is_cuda else "cpu" if x.is_cpu else x.device.type
     if device_type == "meta" or not torch.is_autocast_enabled(device_type):
         return None
     if not x.is_floating_point() or torch.float64 in (x.dtype, weight.dtype):

@@ -155,7 +155,7 @@ def _tied_ids(hidden: Tensor, weight: Tensor) -> Tensor | None:
     lookups = [
         node
         for node in behind(filter(None, [hidden.grad_fn]))
-        if is_site_node(node) and node.key[0] is EmbeddingRule and node.leaves[0] is weight
+        if is_site_node(node) and node.kind is EmbeddingRule and node.leaves[0] is weight
     ]
     if len(lookups) != 1:
         return None

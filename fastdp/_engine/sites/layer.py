@@ -25,11 +25,23 @@ def _deliver(ctx: Any, receiver: Receiver, by_row: Sequence[Any], layout: Layout
         if edge[0] is None:
             continue
         sample_grad = by_sample(sample_grad, layout)
-        if isinstance(sample_grad, BiasGrad) and not (ctx.direct and part is None):
+        if type(sample_grad) is BiasGrad and not (ctx.direct and part is None):
             sample_grad = sample_grad.kept()
         if part is not None:
             sample_grad = in_part(sample_grad, part, edge[0].variable.shape)
         receiver.deliver(edge, sample_grad)
+
+
+def _pull(ctx: Any, receiver: Receiver, pulled: Tensor, x: Tensor, weight: Tensor) -> None:
+    """Delivers the sample grads that follow from those of the output, which is a weight."""
+    needs = ctx.needs_input_grad[3:]
+    # Every sample saw the same input here, so it is a batch of B copies.
+    samples, dtype = len(pulled), x.dtype if x.is_floating_point() else pulled.dtype
+    copies = x.expand(samples, *x.shape).flatten(0, 1)
+    input_grads, *by_row = ctx.rule.backward(pulled.flatten(0, 1).to(dtype), copies, weight, needs)
+    _deliver(ctx, receiver, by_row, Regular(0, samples, 1, len(x)))
+    if needs[0]:
+        receiver.deliver(ctx.next_functions[0], KeptGrad(input_grads.reshape(samples, *x.shape)))
 
 
 def _backward(ctx: Any, grads: Tensor | None, needs: tuple[bool, ...]) -> Tensor | None:
@@ -39,24 +51,16 @@ def _backward(ctx: Any, grads: Tensor | None, needs: tuple[bool, ...]) -> Tensor
         return None
     x, weight = ctx.saved_tensors
     if receiver and pulled is not None:
-        # Every sample saw the same input here, so it is a batch of B copies.
-        samples, dtype = len(pulled), x.dtype if x.is_floating_point() else pulled.dtype
-        copies = x.expand(samples, *x.shape).flatten(0, 1)
-        input_grads, *by_row = ctx.rule.backward(
-            pulled.flatten(0, 1).to(dtype), copies, weight, needs
-        )
-        _deliver(ctx, receiver, by_row, Regular(0, samples, 1, len(x)))
-        if needs[0]:
-            sample_grad = KeptGrad(input_grads.reshape(samples, *x.shape))
-            receiver.deliver(ctx.next_functions[0], sample_grad)
+        _pull(ctx, receiver, pulled, x, weight)
     if grads is None:
         return None
     if receiver is None or layout is None:
         return ctx.rule.backward(grads, x, weight, (needs[0], False, False))[0]
-    rows = rows_first(grads, layout), rows_first(x, layout)
+    is_moved = layout.axis or layout.axes > 1
+    rows = (rows_first(grads, layout), rows_first(x, layout)) if is_moved else (grads, x)
     input_grad, *by_row = ctx.rule.backward(*rows, weight, needs)
     _deliver(ctx, receiver, by_row, layout)
-    return rows_back(input_grad, layout, x.shape) if needs[0] else None
+    return rows_back(input_grad, layout, x.shape) if is_moved and needs[0] else input_grad
 
 
 # The parts of the weight and of the bias that a site uses. None is the whole.
@@ -114,7 +118,9 @@ def run_site(
             "indices up in an nn.EmbeddingBag."
         )
     lowered = lowered_dtype(x, weight) if rule.follows_autocast else None
-    output = Site.apply(rule, lowered, parts, x if lowered is None else x.to(lowered), weight, bias)
+    if lowered is not None and x.dtype is not lowered:
+        x = x.to(lowered)
+    output = Site.apply(rule, lowered, parts, x, weight, bias)
     row_axes = rule.row_axes(output.dim())
     return describe(
         output,

@@ -14,7 +14,7 @@ from fastdp._engine.sample_grads.factored import BiasGrad, ConvGrad, EmbeddingGr
 from fastdp.kernels import alignment
 from fastdp.kernels.geometry import ConvGeometry
 from fastdp.kernels.numerics import wide
-from fastdp.ops import tensor_cores
+from fastdp.ops import normalization, tensor_cores
 
 # Whether the input, the weight and the bias need a gradient.
 Needs = tuple[bool, ...]
@@ -40,8 +40,8 @@ class Rule(Protocol):
 
 def _as_rows(tensor: Tensor, feature_axes: int = 1) -> Tensor:
     """`[B, ..., *features]` as `[B,T,d]`."""
-    if tensor.dim() == 2 and feature_axes == 1:
-        return tensor.unsqueeze(1)
+    if feature_axes == 1 and (axes := tensor.dim()) in (2, 3):
+        return tensor if axes == 3 else tensor.unsqueeze(1)
     shape = tensor.shape
     split = len(shape) - feature_axes
     return tensor.reshape(shape[0], math.prod(shape[1:split]), math.prod(shape[split:]))
@@ -56,29 +56,30 @@ class LinearRule(NamedTuple):
     follows_autocast: bool = True
 
     def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return F.linear(x, weight.T if self.transposed else weight, bias)
+        return F.linear(x, weight.t() if self.transposed else weight, bias)
 
     def row_axes(self, output_axes: int) -> int:
         return output_axes - 1
 
     def backward(self, g: Tensor, x: Tensor, weight: Tensor, needs: Needs) -> Backward:
-        on_cores = not torch.compiler.is_compiling() and tensor_cores.serve(g)
-        weight, p = weight.T if self.transposed else weight, g.shape[-1]
-        padded = g
-        if on_cores and alignment.padded_width(p) > p:
+        is_compiling = torch.compiler.is_compiling()
+        padded, weight = g, weight.t() if self.transposed else weight
+        on_cores = not is_compiling and g.itemsize == 2 and tensor_cores.serve(g)
+        if on_cores and alignment.padded_width(p := g.shape[-1]) > p:
             # One copy of an odd width, such as a vocabulary's, serves every product with G.
             padded, weight = alignment.zero_padded(g), alignment.zero_padded(weight, axis=0)
             g = padded[..., :p]
         rows = _as_rows(g)
         bias: SampleGrad | None = None
-        if needs[2] and needs[1] and on_cores:
-            bias = BiasGrad(rows, settings=x.shape[-1:])
+        if needs[2] and needs[1] and not is_compiling:
+            bias = BiasGrad(rows, settings=(x.shape[-1],))
         elif needs[2]:
             bias = KeptGrad(g if g.dim() == 2 else rows.sum(1, dtype=wide(g.dtype)))
-        sample_grad = LinearGrad(_as_rows(x), rows) if needs[1] else None
-        if self.transposed:
-            sample_grad = sample_grad and sample_grad.transposed()
-        return padded @ weight if needs[0] else None, sample_grad, bias
+        sample_grad = None
+        if needs[1]:
+            a = _as_rows(x)
+            sample_grad = LinearGrad(rows, a) if self.transposed else LinearGrad(a, rows)
+        return torch.matmul(padded, weight) if needs[0] else None, sample_grad, bias
 
 
 class ExpertsRule(NamedTuple):
@@ -205,19 +206,27 @@ class RowNormRule(NamedTuple):
 
     def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if self.centred:
-            return F.layer_norm(x, weight.shape, weight, bias, self.eps)
+            return torch.layer_norm(x, weight.shape, weight, bias, self.eps)
         return F.rms_norm(x, list(weight.shape), weight, self.eps)
 
     def row_axes(self, output_axes: int) -> int:
         return output_axes - self.feature_axes
 
     def backward(self, g: Tensor, x: Tensor, weight: Tensor, needs: Needs) -> Backward:
-        axes, shape = weight.dim(), (x.shape[0], *weight.shape)
-        input_grad, weight_grads, bias_grads = ops.row_norm_backward(
-            _as_rows(x, axes), _as_rows(g, axes), weight.flatten(), self.eps, self.centred
-        )
-        sample_grads = KeptGrad(weight_grads.view(shape)), KeptGrad(bias_grads.view(shape))
-        return input_grad.reshape(x.shape), *sample_grads
+        axes = weight.dim()
+        rows = _as_rows(x, axes)
+        operands = rows, _as_rows(g, axes), weight.flatten() if axes > 1 else weight
+        if torch.compiler.is_compiling():
+            input_grad, *grads = ops.row_norm_backward(*operands, self.eps, self.centred)
+        else:
+            # The way through the dispatcher takes longer than a small kernel.
+            input_grad, *grads = normalization.backward(
+                "row_norm_backward", *operands, 2, self.eps, self.centred
+            )
+        if axes > 1:
+            grads = [one.view(x.shape[0], *weight.shape) for one in grads]
+        input_grad = input_grad if rows is x else input_grad.reshape(x.shape)
+        return input_grad, KeptGrad(grads[0]), KeptGrad(grads[1])
 
 
 class GroupNormRule(NamedTuple):

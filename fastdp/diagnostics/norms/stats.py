@@ -9,6 +9,7 @@ from torch import Tensor
 from fastdp._clipper_core import ClipperCore
 from fastdp._engine.parameters import Slot
 from fastdp._engine.sample_grads.base import SampleGrad
+from fastdp._engine.sample_grads.list_ops import Factors, factors_of
 from fastdp._text import counted, paragraph
 from fastdp.diagnostics.handles import core_of
 from fastdp.diagnostics.magnitudes import norm
@@ -79,10 +80,10 @@ class _UnclippedSums:
         self._begun_before = {slot for slot in self._begun_before if not slot.is_cleared()}
         self._has_run = True
 
-    def __call__(self, sample_grads: dict[Slot, SampleGrad], factors: Tensor) -> None:
+    def __call__(self, sample_grads: dict[Slot, SampleGrad], factors: Factors) -> None:
         for slot, sample_grad in sample_grads.items():
             like = slot.parameter
-            whole = (factors != 0).to(like.device, wide(like.dtype)) / self._scale
+            whole = (factors_of(factors, slot) != 0).to(like.device, wide(like.dtype)) / self._scale
             if slot in self._sums:
                 sample_grad.accumulate(self._sums[slot], whole)
             else:

@@ -8,6 +8,7 @@ _Ints: TypeAlias = Sequence[int]
 _Target: TypeAlias = tuple[int, int, int]  # CUDA device or -1, stream, CPU threads
 _Data: TypeAlias = tuple[int, int]  # address, dtype
 _Rows: TypeAlias = tuple[int, int, _Ints, _Ints]  # address, dtype, three sizes, three strides
+_Layers: TypeAlias = Sequence[_Rows]
 _Segments: TypeAlias = tuple[_Rows, _Rows, int, int, int]  # a, g, order, bounds, segments
 # The input with its shape and strides, the output gradients [B,P,T] and their shape before that.
 _Conv: TypeAlias = tuple[_Data, _Ints, _Ints, _Rows, _Ints, ConvGeometry]
@@ -19,9 +20,26 @@ OPENMP: bool
 def isa() -> str: ...
 def limit_isa(name: str, /) -> None: ...
 def why_cuda_unusable(device: int, /) -> str | None: ...
-def linear_ghost_norms(target: _Target, a: _Rows, g: _Rows, norms: int, /) -> None: ...
-def linear_clipped_sum(
-    target: _Target, a: _Rows, g: _Rows, factors: int, total: int, accumulate: bool, /
+def linear_ghost_norms(target: _Target, a: _Layers, g: _Layers, norms: int, /) -> None: ...
+def linear_clipped_sums(
+    target: _Target,
+    a: _Layers,
+    g: _Layers,
+    factors: int,
+    factors_stride: int,
+    sums: _Ints,
+    accumulate: bool,
+    /,
+) -> None: ...
+def linear_formed(
+    target: _Target,
+    a: _Layers,
+    g: _Layers,
+    factors: int,
+    factors_stride: int,
+    sums: Sequence[_Ints],
+    norms: int,
+    /,
 ) -> None: ...
 def segment_norms(target: _Target, rows: _Segments, ghost_rows: int, norms: int, /) -> None: ...
 def segment_products(target: _Target, rows: _Segments, factors: int, products: int, /) -> None: ...
@@ -35,6 +53,7 @@ def kept_clipped_sums(
     sizes: _Ints,
     samples: int,
     factors: int,
+    factors_stride: int,
     sums: _Ints,
     accumulate: bool,
     /,

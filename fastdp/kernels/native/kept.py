@@ -1,19 +1,22 @@
 """Norms, clip factors and clipped sums of kept gradients, many tensors to a call."""
 
+from operator import attrgetter
+
 import torch
 from torch import Tensor
 
+from fastdp.kernels import factor_rows
 from fastdp.kernels.native import arguments
 from fastdp.kernels.native.arguments import DTYPES, addresses, new_floats
 from fastdp.kernels.native.extension import compiled
 
 # One CUDA block sums a sample's squares, which would leave most of a GPU idle on larger tensors.
 MAX_CUDA_NORM_SIZE = 1 << 18
+_dtype_of = attrgetter("dtype")
 
 
 def _share_a_dtype(grads: list[Tensor]) -> bool:
-    dtype = grads[0].dtype
-    return dtype in DTYPES and all(grad.dtype is dtype for grad in grads)
+    return grads[0].dtype in DTYPES and len(set(map(_dtype_of, grads))) == 1
 
 
 def accepts_norms(grads: list[Tensor]) -> bool:
@@ -23,7 +26,7 @@ def accepts_norms(grads: list[Tensor]) -> bool:
 
 
 def kept_norms(grads: list[Tensor]) -> Tensor:
-    grads = [grad.contiguous() for grad in grads]
+    grads = list(map(Tensor.contiguous, grads))
     first = grads[0]
     samples = first.shape[0]
     sizes = [grad.numel() // samples for grad in grads]
@@ -47,9 +50,9 @@ def accepts_sums(grads: list[Tensor], factors: Tensor, outs: list[Tensor] | None
 def kept_clipped_sums(
     grads: list[Tensor], factors: Tensor, outs: list[Tensor] | None
 ) -> list[Tensor]:
-    grads, factors = [grad.contiguous() for grad in grads], factors.contiguous()
+    grads, (rows, stride) = list(map(Tensor.contiguous, grads)), factor_rows.in_memory(factors)
     if outs is None:
-        sums = [new_floats(grad, *grad.shape[1:]) for grad in grads]
+        sums = [new_floats(factors, *grad.shape[1:]) for grad in grads]
     else:
         sums = [out.contiguous() for out in outs]
     pointers = addresses(sums)
@@ -63,9 +66,10 @@ def kept_clipped_sums(
         arguments.target(factors),
         addresses(grads),
         DTYPES[grads[0].dtype],
-        [total.numel() for total in sums],
+        list(map(Tensor.numel, sums)),
         factors.shape[0],
-        factors.data_ptr(),
+        rows.data_ptr(),
+        stride,
         pointers,
         outs is not None,
     )

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
+from fastdp.kernels import factor_rows, layer_by_layer
 from fastdp.kernels.native import arguments, panels
-from fastdp.kernels.native.arguments import DTYPES, new_floats, rows
+from fastdp.kernels.native.arguments import DTYPES, addresses, all_rows, new_floats
 from fastdp.kernels.native.extension import compiled
 from fastdp.kernels.pages import with_huge_pages
 
@@ -24,10 +25,27 @@ def accepts_ghost(a: Tensor, g: Tensor) -> bool:
     )
 
 
-def linear_ghost_norms(a: Tensor, g: Tensor) -> Tensor:
-    norms = new_floats(a, a.shape[0])
-    compiled.linear_ghost_norms(arguments.target(a), rows(a), rows(g), norms.data_ptr())
+def _ghost_norms(activations: list[Tensor], output_grads: list[Tensor], norms: Tensor) -> Tensor:
+    compiled.linear_ghost_norms(
+        arguments.target(norms), all_rows(activations), all_rows(output_grads), norms.data_ptr()
+    )
     return norms
+
+
+def linear_ghost_norms(a: Tensor, g: Tensor) -> Tensor:
+    return _ghost_norms([a], [g], new_floats(a, a.shape[0]))
+
+
+def accepts_grouped_ghost(activations: list[Tensor], output_grads: list[Tensor], _: object) -> bool:
+    return all(map(accepts_ghost, *layer_by_layer.of_each_form(activations, output_grads)))
+
+
+def grouped_ghost_norms(
+    activations: list[Tensor], output_grads: list[Tensor], biases: list[bool]
+) -> tuple[Tensor, Tensor]:
+    norms = new_floats(activations[0], len(activations), activations[0].shape[0])
+    _ghost_norms(activations, output_grads, norms)
+    return norms, layer_by_layer.bias_grads(output_grads, biases)
 
 
 def accepts_sum(a: Tensor, g: Tensor, factors: Tensor, out: Tensor | None) -> bool:
@@ -43,8 +61,62 @@ def accepts_sum(a: Tensor, g: Tensor, factors: Tensor, out: Tensor | None) -> bo
 
 def linear_clipped_sum(a: Tensor, g: Tensor, factors: Tensor, out: Tensor | None) -> Tensor:
     total = with_huge_pages(new_floats(a, g.shape[2], a.shape[2])) if out is None else out
-    factors = factors.contiguous()
-    compiled.linear_clipped_sum(
-        arguments.target(a), rows(a), rows(g), factors.data_ptr(), total.data_ptr(), out is not None
+    return _clipped_sums([a], [g], factors, [total], out is not None)[0]
+
+
+def accepts_grouped_sums(
+    activations: list[Tensor],
+    output_grads: list[Tensor],
+    factors: Tensor,
+    outs: list[Tensor] | None,
+) -> bool:
+    layers = zip(*layer_by_layer.of_each_form(activations, output_grads), strict=True)
+    fit = all(accepts_sum(a, g, factors, None) for a, g in layers)
+    return fit and all(map(Tensor.is_contiguous, outs or ()))
+
+
+def grouped_clipped_sums(
+    activations: list[Tensor],
+    output_grads: list[Tensor],
+    factors: Tensor,
+    outs: list[Tensor] | None,
+) -> list[Tensor]:
+    layers = zip(activations, output_grads, strict=True)
+    sums = outs or [factors.new_empty(g.shape[2], a.shape[2]) for a, g in layers]
+    return _clipped_sums(activations, output_grads, factors, sums, outs is not None)
+
+
+def _clipped_sums(
+    activations: list[Tensor],
+    output_grads: list[Tensor],
+    factors: Tensor,
+    sums: list[Tensor],
+    accumulate: bool,
+) -> list[Tensor]:
+    factors, stride = factor_rows.in_memory(factors)
+    a, g = all_rows(activations), all_rows(output_grads)
+    compiled.linear_clipped_sums(
+        arguments.target(factors), a, g, factors.data_ptr(), stride, addresses(sums), accumulate
     )
-    return total
+    return sums
+
+
+def accepts_formed(activations: list[Tensor], *_: object) -> bool:
+    """Whatever the sizes and the sums, so that a gradient is formed alike for norm and sum."""
+    return activations[0].is_cpu and activations[0].dtype in DTYPES
+
+
+def grouped_formed(
+    activations: list[Tensor],
+    output_grads: list[Tensor],
+    factors: Tensor,
+    outs: list[Tensor] | None,
+) -> Tensor | None:
+    norms = new_floats(factors, 0 if outs else len(activations), factors.shape[0])
+    factors, stride = factor_rows.in_memory(factors)
+    a, g = all_rows(activations), all_rows(output_grads)
+    sums = [(out.data_ptr(), *out.stride()) for out in outs or ()]
+    compiled.linear_formed(
+        arguments.target(factors), a, g, factors.data_ptr(), stride, sums, norms.data_ptr()
+    )
+    return None if outs else norms

@@ -14,7 +14,7 @@ def accepts_noise(tensors: list[Tensor], *stream: object) -> bool:
 def add_noise(
     tensors: list[Tensor], std: float, divisor: float, key: list[int], nonce: int, first_tile: int
 ) -> None:
-    first, sizes = tensors[0], [tensor.numel() for tensor in tensors]
+    first, sizes = tensors[0], list(map(Tensor.numel, tensors))
     compiled.add_noise(
         arguments.target(first),
         addresses(tensors),

@@ -23,7 +23,8 @@ def row_norm_backward(
     samples, rows, d = shape = x.shape
     parts = max(1, min(_TASKS // samples, rows // _FEWEST_ROWS))
     dx = torch.empty_like(x)
-    weight_grads, bias_grads = new_floats(x, samples * parts, d), new_floats(x, samples * parts, d)
+    weight_grads = weight.new_empty(samples * parts, d)
+    bias_grads = torch.empty_like(weight_grads)
     compiled.row_norm_backward(
         arguments.target(x),
         data(x),

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fastdp.kernels import numerics, tensor_cores
+from fastdp.kernels import factor_rows, numerics, tensor_cores
 from fastdp.kernels.reference.factors import selected
 from fastdp.kernels.reference.precision import widen
 
@@ -35,8 +35,14 @@ def _weighted_sum(grad: Tensor, factors: Tensor) -> Tensor:
 def kept_clipped_sums(
     grads: list[Tensor], factors: Tensor, outs: list[Tensor] | None
 ) -> list[Tensor]:
-    """Σ cᵢgᵢ for each tensor, added to `outs` (any strides) or else as new contiguous tensors."""
-    sums = [_weighted_sum(grad, factors).reshape(grad.shape[1:]) for grad in grads]
+    """Σ cᵢgᵢ for each tensor, added to `outs` (any strides) or else as new contiguous tensors.
+
+    The factors are those of `factor_rows`.
+    """
+    sums = [
+        _weighted_sum(grad, factor_rows.of_entry(factors, n)).reshape(grad.shape[1:])
+        for n, grad in enumerate(grads)
+    ]
     if outs is None:
         return sums
     return [out.add_(total) for out, total in zip(outs, sums, strict=True)]

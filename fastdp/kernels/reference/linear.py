@@ -86,6 +86,8 @@ def linear_kept_grads(a: Tensor, g: Tensor) -> Tensor:
 
     That rounding cannot break the bound, since the norm is later taken of the stored values.
     """
+    if a.itemsize > 2:
+        return torch.bmm(g.mT, a)
     d, p = a.shape[2], g.shape[2]
     a, g = _for_cublas(a), _for_cublas(g)
     if a.dtype != torch.float16:

@@ -68,7 +68,7 @@ def add_noise(
 ) -> None:
     """t ← (t + std·z) / divisor, computed in the wide dtype and rounded once.
 
-    The tensors are flat, contiguous and not empty, and share a dtype and a device. `key` is eight
+    The tensors are contiguous and not empty, and share a dtype and a device. `key` is eight
     32-bit words, and the first tensor starts on tile `first_tile` of the stream.
     """
     starts = first_tiles(tensors)
@@ -78,6 +78,6 @@ def add_noise(
         noise = _gaussians(key, nonce, range(first_tile + begin, first_tile + end), tensors[0])
         for tensor, (start, stop) in zip(tensors, itertools.pairwise(starts), strict=True):
             if start < end and begin < stop:
-                part = tensor[max(begin - start, 0) * TILE : (end - start) * TILE]
+                part = tensor.view(-1)[max(begin - start, 0) * TILE : (end - start) * TILE]
                 z = noise[max(start - begin, 0) * TILE :][: len(part)]
                 part.copy_((part + std * z) / divisor)

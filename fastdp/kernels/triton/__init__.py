@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -31,14 +32,17 @@ from fastdp.kernels.triton.launch import architecture
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 # The Triton of the oldest supported torch. It is checked here, as fastdp does not depend on it.
 _OLDEST_TRITON = (3, 6)
+_form_of = attrgetter("dtype", "shape")
 
 
 def _supported(*args: Any) -> bool:
-    tensors = [x for arg in args for x in (arg if isinstance(arg, list) else [arg])]
+    tensors = [arg for arg in args if isinstance(arg, Tensor)]
+    for arg in args:
+        if isinstance(arg, list | tuple) and arg and isinstance(arg[0], Tensor):
+            tensors += arg
     return all(
-        (x.dtype in _DTYPES or not x.is_floating_point()) and max(x.shape, default=0) < LONGEST_AXIS
-        for x in tensors
-        if isinstance(x, Tensor)
+        (dtype in _DTYPES or not dtype.is_floating_point) and max(shape, default=0) < LONGEST_AXIS
+        for dtype, shape in set(map(_form_of, tensors))
     )
 
 

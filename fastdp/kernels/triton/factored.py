@@ -17,7 +17,8 @@ Operand = tuple[Tensor, int, int, int, int]
 
 def rows(tensor: Tensor) -> Operand:
     """`[B,T,width]` as an operand."""
-    return tensor, tensor.stride(0), 0, tensor.stride(1), tensor.stride(2)
+    sample_stride, row_stride, stride = tensor.stride()
+    return tensor, sample_stride, 0, row_stride, stride
 
 
 class Layer(NamedTuple):

@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from fastdp.kernels import factor_rows
 from fastdp.kernels.geometry import ConvGeometry
 from fastdp.kernels.triton import configs, conv, grouped
 from fastdp.kernels.triton.factored import Layer
@@ -80,20 +81,20 @@ def grouped_formed(
     outs: list[Tensor] | None,
 ) -> Tensor | None:
     """For 16-bit layers, in one launch."""
-    layers = [
-        tuple(map(grouped.aligned, pair)) for pair in zip(activations, output_grads, strict=True)
-    ]
-    B, device, tiles = len(factors), factors.device, configs.FORMED_GROUPED
-    most = max(tiles.needed(g.shape[2], a.shape[2]) for a, g in layers)
+    a, g = grouped.operands(activations), grouped.operands(output_grads)
+    B, device, tiles = factors.shape[0], factors.device, configs.FORMED_GROUPED
+    factors, stride = factor_rows.in_memory(factors)
+    layers = list(zip(a.fields, g.fields, strict=True))
+    most = max(tiles.needed(*shape) for shape in {(y[3], x[3]) for x, y in layers})
     workers, entries = _workers(most, len(layers), B, outs is not None), []
-    for number, (a, g) in enumerate(layers):
+    for number, (x, y) in enumerate(layers):
         total = (outs[number].data_ptr(), *outs[number].stride()) if outs else (0, 0, 0)
-        entries.append((*grouped.operand(a), *grouped.operand(g), a.shape[1], *total))
+        entries.append((*x, *y, activations[number].shape[1], *total, number * stride))
     pieces = workers if outs else B * workers
     squares = None if outs else factors.new_empty(len(layers), B, workers)
     launch(
         "formed.many_layers", len(layers) * pieces, device,
         tensor_table(entries, [pieces] * len(layers), device), activations[0].new_empty(0),
-        factors.contiguous(), squares, pieces, workers, B, **tiles.options,
+        factors, squares, pieces, workers, B, **tiles.options,
     )  # fmt: skip
     return None if squares is None else squares.sum(2)

@@ -74,6 +74,16 @@ def _start_with_scratch(
     start(*args, **options)
 
 
+def _start(
+    name: str, programs: int, device: torch.device, args: tuple[Any, ...], options: dict[str, Any]
+) -> None:
+    start = device_function(name)[(programs,)]
+    if options.get("TMA"):
+        contextvars.copy_context().run(_start_with_scratch, start, device, args, options)
+    else:
+        start(*args, **options)
+
+
 def launch(name: str, programs: int, device: torch.device, *args: Any, **options: Any) -> None:
     """Runs `programs` instances of kernel `name`, on the one grid axis that can exceed 65,535."""
     # Without a stated register limit, ptxas spills a few bytes to reach a higher occupancy.
@@ -81,12 +91,11 @@ def launch(name: str, programs: int, device: torch.device, *args: Any, **options
     if (launches := _recorded.get()) is not None:
         launches.append(Launch(name, programs, args, options))
         return
-    with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
-        start = device_function(name)[(programs,)]
-        if options.get("TMA"):
-            contextvars.copy_context().run(_start_with_scratch, start, device, args, options)
-        else:
-            start(*args, **options)
+    if device.type == "cuda" and device.index != torch.cuda.current_device():
+        with torch.cuda.device(device):
+            _start(name, programs, device, args, options)
+    else:
+        _start(name, programs, device, args, options)
 
 
 def cdiv(count: int, size: int) -> int:

@@ -1,6 +1,7 @@
 """Normalisation layers. `reference/normalization.py` specifies each function."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -40,20 +41,25 @@ def _gradients(
 def row_norm_backward(
     x: Tensor, g: Tensor, weight: Tensor, eps: float, centred: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
-    (B, T, d), dx = x.shape, x.new_empty(x.shape)
+    B, T, d = x.shape
+    dx = x.new_empty(B, T, d)
     block = configs.row_block(d)
     if block is None:
         stats = _statistics(x[:, :, None], g[:, :, None], weight, eps, centred)
         return dx, *_gradients(x, g, weight, stats, dx, by_row=True)
     share = configs.rows_per_split(B, T, block)
     splits = cdiv(T, share)
-    sums = x.new_empty((2, B, splits, d), dtype=torch.float32)
+    if splits == 1:
+        weight_grads = x.new_empty(B, d, dtype=torch.float32)
+        sums: Any = weight_grads, torch.empty_like(weight_grads)
+    else:
+        sums = x.new_empty(2, B, splits, d, dtype=torch.float32)
     launch(
         "normalization.whole_rows", B * splits, x.device, _rows(x), _rows(g), weight.contiguous(),
         _rows(dx), *sums, T, share, d, float(eps),
         CENTRED=centred, HEIGHT=block.height, WIDTH=block.width, num_warps=block.warps,
     )  # fmt: skip
-    weight_grads, bias_grads = sums.sum(2) if splits > 1 else sums.squeeze(2)
+    weight_grads, bias_grads = sums.sum(2) if splits > 1 else sums
     return dx, weight_grads, bias_grads
 
 

@@ -73,13 +73,17 @@ def conv_rows(x: Tensor, g: Tensor, geometry: ConvGeometry) -> tuple[Tensor, Ten
     return _copied(conv.layer(x, g, geometry), _pixels(g), True)
 
 
+def _layout(rows: Tensor) -> tuple[int, int, int]:
+    return grouped.layout(rows.shape, rows.stride())
+
+
 def conv_kept_grads(x: Tensor, g: Tensor, geometry: ConvGeometry) -> Tensor:
     (B, C, *size), p, image = x.shape, g.shape[1], _pixels(x)
     channels = alignment.padded_width(C)
-    ready = channels == C and alignment.is_aligned(image) and grouped.operand(image)[2] == C
+    ready = channels == C and alignment.is_aligned(image) and _layout(image)[1] == C
     image, grads = _copied(image, _pixels(g), not ready)
-    _, x_stride, _, _ = grouped.operand(image)
-    _, g_stride, g_pitch, _ = grouped.operand(grads)
+    x_stride, _, _ = _layout(image)
+    g_stride, g_pitch, _ = _layout(grads)
     kept = x.new_empty((B, p, *geometry.kernel_size, channels), dtype=torch.bfloat16)
     width, tiles = geometry.taps * channels, configs.conv_tiles(p, architecture(x.device))
     axes = reversed(list(zip(*geometry[:4], strict=True)))

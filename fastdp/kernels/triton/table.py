@@ -20,9 +20,9 @@ def tensor_tables(descriptions: Iterable[Description], device: torch.device) -> 
     values, places = array.array("q"), []
     for entries, pieces in descriptions:
         places.append((len(entries), len(entries[0]) + 1, len(values)))
-        for first, entry in zip(itertools.accumulate(pieces, initial=0), entries, strict=False):
-            values.append(first)
-            values.extend(entry)
+        firsts = itertools.accumulate(pieces, initial=0)
+        rows = zip(firsts, *zip(*entries, strict=True), strict=False)
+        values.fromlist(list(itertools.chain.from_iterable(rows)))
         # Triton would compile again for a table that is not aligned to 16 bytes.
         values.extend([0] * (len(values) % 2))
     whole = torch.empty(

@@ -112,22 +112,13 @@ def _form(tensor: Tensor) -> Hashable:
     return tensor.shape, tensor.stride()
 
 
-def _one_layer_of_each_form(arguments: Arguments) -> Arguments:
-    pairs = signatures.layers(arguments)
-    chosen = {(_form(a), _form(g)): i for i, (a, g) in enumerate(pairs)}.values()
-    return {
-        role: [value[i] for i in chosen] if pairs and isinstance(value, list | tuple) else value
-        for role, value in arguments.items()
-    }
-
-
 def within(kernel: str, args: Sequence[Any], limit: int) -> tuple[Any, ...]:
     """Returns meta arguments like `args`, shrunk until the call has at most `limit` elements.
 
     Sizes keep their remainder modulo 16. A convolution keeps its channels, even above the limit.
     Of several layers with equal shapes, only one is kept.
     """
-    arguments = _one_layer_of_each_form(signatures.named(kernel, args))
+    arguments = signatures.one_layer_of_each_form(signatures.named(kernel, args))
     sizes = _sizes(kernel, arguments)
     small = tuple(_resized(kernel, arguments, sizes).values())
     for names, least in _CUTS:

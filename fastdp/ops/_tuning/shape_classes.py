@@ -13,6 +13,7 @@ from fastdp.ops._tuning import signatures
 REACH = 4
 _VARYING = "BTS"
 _SETTINGS = ("geometry", "groups", "centred", "vocabulary")
+_is_deterministic = torch.are_deterministic_algorithms_enabled
 
 
 class ShapeClass(NamedTuple):
@@ -26,11 +27,23 @@ class ShapeClass(NamedTuple):
         return all(mine <= REACH * other and other <= REACH * mine for mine, other in pairs)
 
 
+def exact_form(kernel: str, args: Sequence[Any]) -> Hashable | None:
+    """All that a call's class and a kernel's `accepts` depend on. None for a call with lists."""
+    form: list[Hashable] = [kernel, signatures.allows_tf32(kernel), _is_deterministic()]
+    for value in args:
+        if isinstance(value, Tensor):
+            form += value.shape, value.stride(), value.dtype
+        elif isinstance(value, list) or type(value) is tuple:
+            return None
+        elif type(value) is not float:
+            form.append(value)
+    return tuple(form)
+
+
 def classify(kernel: str, args: Sequence[Any]) -> ShapeClass:
     """Returns a call's class. It reads shapes, strides, dtypes and torch's settings, never data."""
     axes = signatures.axes(kernel)
-    deterministic = torch.are_deterministic_algorithms_enabled()
-    fixed: list[Hashable] = [kernel, signatures.allows_tf32(kernel), deterministic]
+    fixed: list[Hashable] = [kernel, signatures.allows_tf32(kernel), _is_deterministic()]
     sizes: list[int] = []
     for role, value in signatures.named(kernel, args).items():
         if role in _SETTINGS or value is None:

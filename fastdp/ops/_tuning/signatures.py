@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fastdp._containers import tensors_in
-from fastdp.kernels import reference
+from fastdp.kernels import layer_by_layer, reference
 
 Arguments = dict[str, Any]
 
@@ -74,6 +74,18 @@ def layers(arguments: Arguments) -> list[tuple[Tensor, Tensor]]:
     """Returns each layer's activations and output gradients for a grouped call, or else []."""
     pairs = zip(arguments.get("activations", ()), arguments.get("output_grads", ()), strict=True)
     return list(pairs)
+
+
+def one_layer_of_each_form(arguments: Arguments) -> Arguments:
+    """Leaves out of a grouped call the layers whose shapes and strides another has."""
+    if "activations" not in arguments:
+        return arguments
+    lists = arguments["activations"], arguments["output_grads"], arguments.get("outs") or ()
+    chosen = layer_by_layer.places_of_forms(*filter(None, lists))
+    return {
+        role: [value[i] for i in chosen] if isinstance(value, list | tuple) else value
+        for role, value in arguments.items()
+    }
 
 
 def tf32_setting(kernel: str) -> Any:

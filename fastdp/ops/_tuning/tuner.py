@@ -13,7 +13,7 @@ import torch
 
 from fastdp.kernels.kernel import Kernel
 from fastdp.ops._tuning import comparison, miniature, signatures, synthetic
-from fastdp.ops._tuning.shape_classes import classify
+from fastdp.ops._tuning.shape_classes import classify, exact_form
 
 REFERENCE = "torch"
 # The most elements in a call that is checked, and in one that is timed. The smaller limits are for
@@ -21,6 +21,7 @@ REFERENCE = "torch"
 ELEMENT_LIMITS = (1 << 25, 1 << 21, 1 << 17)
 TIMED_ELEMENT_LIMITS = (1 << 28, 1 << 24)
 _ROUNDS, _CALLS_A_ROUND, _SECONDS = 5, 3, 0.2
+_MOST_RECENT = 1024
 
 # Keyed by the backend's name, followed by a label for a variant.
 Kernels = dict[str, Kernel]
@@ -37,6 +38,10 @@ def _on_device_clock(device: torch.device, work: Callable[[], None]) -> float:
     end.record(stream)
     end.synchronize()
     return start.elapsed_time(end) / 1e3
+
+
+def _is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def _first_that_fits(trial: Callable[[Any], Result], forms: Iterator[Any]) -> Result:
@@ -59,6 +64,8 @@ class Tuner:
     def __init__(self, clock: Callable[[], float] | None = None) -> None:
         self._clock = clock
         self._choices: dict[Hashable, list[tuple[tuple[int, ...], str]]] = {}
+        # The choices for some exact calls, which a model's layers repeat.
+        self._recent: dict[Hashable, tuple[str, Kernel, bool]] = {}
         # Why each was dropped, keyed by kernel name, backend or variant, and device.
         self.dropped: dict[tuple[str, str, torch.device], str] = {}
 
@@ -73,7 +80,15 @@ class Tuner:
 
         `candidates` must end with the reference.
         """
-        backend, kernel, is_new = self._choose(name, device, candidates, args)
+        form = exact_form(name, args)
+        key = None if form is None else (device, form, *candidates)
+        if (choice := self._recent.get(key)) is None:
+            choice = self._choose(name, device, candidates, args)
+            if key is not None and not (choice[2] or _is_capturing(device)):
+                if len(self._recent) == _MOST_RECENT:
+                    self._recent.clear()
+                self._recent[key] = choice
+        backend, kernel, is_new = choice
         try:
             result = kernel.run(*args)
         except Exception as error:
@@ -100,8 +115,9 @@ class Tuner:
     ) -> tuple[str, Kernel, bool]:
         """Returns the name and the kernel to use, and whether this call had to tune its class."""
         kernels: Kernels = {}
+        distinct = signatures.one_layer_of_each_form(signatures.named(name, args)).values()
         for backend, kernel in candidates:
-            kernels |= kernel.accepting(backend, *args)
+            kernels |= kernel.accepting(backend, *distinct)
         kernels = self._left(name, device, kernels)
         if len(kernels) == 1:
             return REFERENCE, kernels[REFERENCE], False
@@ -109,7 +125,7 @@ class Tuner:
         for sizes, backend in self._choices.get((device, shapes.fixed, *kernels), ()):
             if shapes.is_near(sizes):
                 return backend, kernels[backend], False
-        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        if _is_capturing(device):
             # A trial would wait for the device, and become part of the CUDA graph.
             return REFERENCE, kernels[REFERENCE], False
         with torch.no_grad(), torch.autocast(device.type, enabled=False):
@@ -196,6 +212,7 @@ class Tuner:
         if isinstance(cause, Exception):
             cause = textwrap.shorten(f"it raised {type(cause).__name__}: {cause}", 400)
         self.dropped[name, backend, device] = cause
+        self._recent.clear()
         warnings.warn(
             f"fastdp dropped the {backend} kernel {name} on {device}, as {cause}. Another backend "
             "takes its place, which may be slower. `python -m fastdp check` tests every kernel.",

@@ -42,9 +42,13 @@ def _keys(factors, samples, B):
 def horner_plan(factors, order, scales, ratios, live, B, TILE: tl.constexpr):
     """The `order`, `scales`, `ratios` and `live` of `horner.clipped_sums`.
 
-    One program takes TILE samples, and finds each one's place by counting those before it.
+    Each row of `factors [plans, B]` has a plan. One program takes TILE of its samples, and finds
+    each one's place by counting those before it.
     """
-    samples = tl.program_id(0) * TILE + tl.arange(0, TILE)
+    plan, tile = tl.program_id(0) // tl.cdiv(B, TILE), tl.program_id(0) % tl.cdiv(B, TILE)
+    factors, start = factors + plan * B, plan * (B + 1)
+    order, scales, ratios = order + start, scales + start, ratios + start
+    samples = tile * TILE + tl.arange(0, TILE)
     own, inside = _keys(factors, samples, B)[:, None], samples < B
     places, successors = tl.zeros((TILE,), tl.int32), tl.full((TILE,), LAST_KEY, tl.int64)
     zeros = tl.zeros((TILE,), tl.int32)
@@ -59,6 +63,6 @@ def horner_plan(factors, order, scales, ratios, live, B, TILE: tl.constexpr):
     tl.store(order + places, samples, inside)
     tl.store(scales + places, factor, inside)
     tl.store(ratios + places, tl.div_rn(factor, following), inside)
-    if tl.program_id(0) == 0:
+    if tile == 0:
         tl.store(scales + B, 1.0)
-        tl.store(live, B - tl.sum(zeros))
+        tl.store(live + plan, B - tl.sum(zeros))

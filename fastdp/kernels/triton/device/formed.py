@@ -16,7 +16,7 @@ from fastdp.kernels.triton.device.segments import extent, product_tile
 from fastdp.kernels.triton.device.table import aligned_count, aligned_pointer, entry_at, pointer
 from fastdp.kernels.triton.device.tiles import banded, load_tile
 
-FIELDS = tl.constexpr(12)
+FIELDS = tl.constexpr(13)
 # This many factors are looked through at once.
 SCAN = tl.constexpr(128)
 
@@ -120,9 +120,11 @@ def many_layers(
 ):  # fmt: skip
     """`one_layer` for 16-bit linear layers, which have `pieces` programs each.
 
-    An entry is A and G as in `aligned.py`, then `(T, address of the sum, its two strides)`.
+    An entry is A and G as in `aligned.py`, then `(T, address of the sum, its two strides,
+    where its factors start)`.
     """
     entry, _ = entry_at(table, tl.program_id(0) // pieces, FIELDS)
+    factors += tl.load(entry + 12)
     out = None
     if squares is None:
         out = pointer(entry + 9, factors), 0, tl.load(entry + 10), tl.load(entry + 11)

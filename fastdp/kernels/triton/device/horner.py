@@ -9,8 +9,8 @@ With the samples in ascending order of |c|,
 so tensor cores add every sample into one accumulator, and no factor is rounded into a 16-bit
 operand. No ratio but the last exceeds 1. Samples whose factor is zero come first and are not read.
 
-A layer's entry is A and G as in `aligned.py`, then `(T, address of the sum, whether to add to it)`.
-A's width is a multiple of 8, and is the row stride of the sum.
+A layer's entry is A and G as in `aligned.py`, then `(T, address of the sum, whether to add to it,
+its plan)`. A's width is a multiple of 8, and is the row stride of the sum.
 """
 
 import triton
@@ -69,10 +69,11 @@ def clipped_sums(
 ):  # fmt: skip
     """Σ cᵢGᵢᵀAᵢ of each layer, `[splits,p,d]`. One program takes one tile of one split.
 
-    `order [B]` sorts the samples, `scales [B+1]` are their factors in that order and then 1,
-    `ratios[k]` is `scales[k] / scales[k+1]`, and `live` counts the factors that are not zero.
+    A plan is one row of each of these. `order` sorts the samples, `scales` are their factors in
+    that order and then 1, and `ratios[k]` is `scales[k] / scales[k+1]`: all are `[plans, B+1]`.
+    `live [plans]` counts the factors that are not zero.
     """
-    entry, piece = find_entry(table, layers, 11, tl.program_id(0))
+    entry, piece = find_entry(table, layers, 12, tl.program_id(0))
     d, p = width_of(entry) // 8 * 8, width_of(entry + 4)
     T, piece = tl.load(entry + 8).to(tl.int32), piece.to(tl.int32)
     tiles = tl.cdiv(p, TILE_P) * tl.cdiv(d, TILE_D)
@@ -82,16 +83,17 @@ def clipped_sums(
     # Whatever lies past G's width only reaches rows of the sum that are not written.
     g = open_rows(entry + 4, like, B, T, tl.cdiv(p, 8) * 8, DEPTH, TILE_P, TMA)
 
-    count = tl.load(live).to(tl.int32)
+    plan = tl.load(entry + 11).to(tl.int32)
+    count, end = tl.load(live + plan).to(tl.int32), plan * (B + 1) + B
     share = tl.cdiv(count, splits)
-    k = tl.minimum(B - count + split * share, B)
-    steps = tl.minimum(share, B - k) * tl.cdiv(T, DEPTH)
+    k = tl.minimum(end - count + split * share, end)
+    steps = tl.minimum(share, end - k) * tl.cdiv(T, DEPTH)
     t = 0
     for first in range(0, tl.maximum(steps, 1), SUM_RUN // DEPTH):
         total = tl.zeros((TILE_P, TILE_D), tl.float32)
         # One loop over samples and rows, so that loads run ahead across samples.
         for _ in range(tl.minimum(steps - first, SUM_RUN // DEPTH)):
-            sample = _unpipelined_load(order + tl.minimum(k, B - 1))
+            sample = _unpipelined_load(order + tl.minimum(k, end - 1))
             x = load_rows(g, sample, t, top, DEPTH, TILE_P, TMA, True)
             y = load_rows(a, sample, t, left, DEPTH, TILE_D, TMA, False)
             total = multiply_add(x, y, total, "ieee")

@@ -72,12 +72,14 @@ def weighted_sums(
     table, tensors, like, factors, B,
     SAMPLES: tl.constexpr, TILE: tl.constexpr, ALIGNED: tl.constexpr, CHANNELS_LAST: tl.constexpr,
 ):  # fmt: skip
-    """Σ cᵢgᵢ `[size]`. Entries go on `(address of the sum, whether to add to it, taps, channels)`.
+    """Σ cᵢgᵢ `[size]`. Entries go on `(address of the sum, whether to add to it, taps, channels,
+    where its factors start)`.
 
     One program takes TILE values of every sample of one tensor. If ALIGNED, so are size and sum.
     If CHANNELS_LAST, gᵢ is `[p, taps, channels]` and the sum is `[p, channels, taps]`.
     """
-    entry, piece = find_entry(table, tensors, 7, tl.program_id(0))
+    entry, piece = find_entry(table, tensors, 8, tl.program_id(0))
+    factors += tl.load(entry + 7)
     grads, stride = _rows(entry, like, ALIGNED)
     if ALIGNED:
         size, out = aligned_count(entry + 2), aligned_pointer(entry + 3, factors)
