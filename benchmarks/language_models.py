@@ -75,7 +75,13 @@ def gpt2(layers: int, width: int, vocabulary: int, length: int, tied: bool = Fal
 
 
 def llama(
-    layers: int, width: int, vocabulary: int, length: int, mlp: int, lora_rank: int = 0
+    layers: int,
+    width: int,
+    vocabulary: int,
+    length: int,
+    mlp: int,
+    lora_rank: int = 0,
+    checkpointed: bool = False,
 ) -> nn.Module:
     hf = import_transformers()
     config = hf.LlamaConfig(
@@ -88,6 +94,10 @@ def llama(
         use_cache=False,
     )
     model: Any = hf.LlamaForCausalLM(config)
+    if checkpointed:
+        # Transformers has renamed it.
+        name = "activation" if hasattr(model, "activation_checkpointing_enable") else "gradient"
+        getattr(model, f"{name}_checkpointing_enable")({"use_reentrant": False})
     if lora_rank:
         from peft import LoraConfig, get_peft_model
 

@@ -135,5 +135,8 @@ WORKLOADS = {
     **GPU_WORKLOADS,
     **TOYS,
     **SCALED,
+    "lora_checkpointed": _text(
+        _llama, 4, 512, 8192, (4, 256), mlp=1376, lora_rank=16, checkpointed=True
+    ),
     "gpt2_small": _text(_gpt2, 12, 768, 50257, (8, 512), tied=True),
 }

@@ -239,6 +239,8 @@ PYBIND11_MODULE(_C, module) {
   module.attr("OPENMP") = cpu::has_openmp();
   module.def("isa", [] { return cpu::kernels().isa; });
   module.def("limit_isa", cpu::limit_isa);
+  module.def("caches", [] { return std::pair{cpu::caches.first, cpu::caches.second}; });
+  module.def("assume_caches", [](int64_t first, int64_t second) { cpu::caches = {first, second}; });
   module.def("why_cuda_unusable", why_cuda_unusable);
   module.def("linear_ghost_norms", linear_ghost_norms);
   module.def("linear_clipped_sums", linear_clipped_sums);

@@ -30,4 +30,12 @@ const Kernels& kernels();
 // Selects the widest instruction set that this CPU has, up to the one named.
 void limit_isa(const char* name);
 
+// The bytes of one core's data caches, from which the kernels take their blockings.
+struct Caches {
+  int64_t first, second;
+};
+
+// This CPU's, unless a test has assigned others.
+extern Caches caches;
+
 }  // namespace fastdp::cpu

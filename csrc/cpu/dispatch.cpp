@@ -1,16 +1,32 @@
-// Chooses the instruction set at run time.
+// Finds out at run time what the CPU has: its instruction sets and its caches.
 #include <atomic>
 #include <stdexcept>
 #include <string>
 
 #include "cpu/api.h"
 
+#ifdef __linux__
+#include <unistd.h>
+#endif
+
 namespace fastdp::cpu {
 namespace {
 
 std::atomic<const Kernels*> selected{&kernels_baseline};
 
+Caches find_caches() {
+  // The smallest of any recent desktop or server CPU, for a system that does not tell.
+  Caches found{32 << 10, 512 << 10};
+#ifdef _SC_LEVEL2_CACHE_SIZE
+  if (const long size = sysconf(_SC_LEVEL1_DCACHE_SIZE); size > 0) found.first = size;
+  if (const long size = sysconf(_SC_LEVEL2_CACHE_SIZE); size > 0) found.second = size;
+#endif
+  return found;
+}
+
 }  // namespace
+
+Caches caches = find_caches();
 
 const Kernels& kernels() { return *selected; }
 

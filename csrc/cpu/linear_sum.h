@@ -4,6 +4,7 @@
 #pragma once
 
 #include "common/jobs.h"
+#include "cpu/api.h"
 #include "cpu/convert.h"
 #include "cpu/panel.h"
 #include "cpu/threads.h"
@@ -11,9 +12,21 @@
 namespace fastdp::cpu {
 namespace {
 
+constexpr int kMostSumRows = 256, kMostSumOutputs = 192, kSumColumns = 1056;
+
 // A panel of A stays in the L1 cache, a block of G in L2, and a block of panels in L3.
-constexpr int kSumRows = kPanelColumns > 24 ? kPanelRows : 256;
-constexpr int kSumOutputs = 192, kSumColumns = 1056;
+struct SumBlocking {
+  int64_t rows, outputs;
+};
+
+// The shares of the caches leave room for what streams through them. They were best on a Zen 3.
+inline SumBlocking sum_blocking() {
+  const auto fitting = [](int64_t bytes, int64_t floats_each, int64_t least, int64_t most) {
+    return lesser(greater(bytes / (4 * floats_each) / 8 * 8, least), most);
+  };
+  const int64_t rows = fitting(caches.first * 9 / 16, kPanelColumns, kPanelRows, kMostSumRows);
+  return {rows, fitting(caches.second / 4, rows, 16, kMostSumOutputs)};
+}
 
 struct LiveRow {
   int64_t a_at, g_at;
@@ -43,7 +56,7 @@ inline void pack_activations(const Rows& a, const LiveRow* rows, int count, Rang
 // tiles[output / kTileOutputs][row][output % kTileOutputs], times the factors.
 inline void pack_gradients(const Rows& g, const LiveRow* rows, int count, Range outputs,
                            float* tiles) {
-  alignas(64) float scaled[kSumOutputs] = {};
+  alignas(64) float scaled[kMostSumOutputs] = {};
   for (int row = 0; row < count; ++row) {
     const int64_t at = rows[row].g_at + outputs.begin * g.stride;
     if (row + 4 < count && g.stride == 1 && g.data.dtype == DType::kFloat32) {
@@ -77,17 +90,18 @@ __attribute__((noinline)) void multiply_block(PanelProduct product, int vectors,
 
 inline void sum_range(const LinearSumJob& job, const LiveRow* rows, int64_t count, Range outputs,
                       Range all_columns) {
-  const int64_t d = job.a.width, deepest = lesser(count, kSumRows);
+  const SumBlocking blocking = sum_blocking();
+  const int64_t d = job.a.width, deepest = lesser(count, blocking.rows);
   const int64_t widest = ceil_div(lesser(all_columns.size(), kSumColumns), kPanelColumns);
   const Scratch<float> panels(deepest * widest * kPanelColumns);
-  const Scratch<float> tiles(deepest * lesser(outputs.size() + kTileOutputs, kSumOutputs));
+  const Scratch<float> tiles(deepest * lesser(outputs.size() + kTileOutputs, blocking.outputs));
   for (int64_t left = all_columns.begin; left < all_columns.end; left += kSumColumns) {
     const Range columns{left, lesser(left + kSumColumns, all_columns.end)};
-    for (int64_t first = 0; first < count; first += kSumRows) {
-      const int depth = lesser(kSumRows, count - first);
+    for (int64_t first = 0; first < count; first += blocking.rows) {
+      const int depth = lesser(blocking.rows, count - first);
       pack_activations(job.a, rows + first, depth, columns, panels);
-      for (int64_t top = outputs.begin; top < outputs.end; top += kSumOutputs) {
-        const Range block{top, lesser(top + kSumOutputs, outputs.end)};
+      for (int64_t top = outputs.begin; top < outputs.end; top += blocking.outputs) {
+        const Range block{top, lesser(top + blocking.outputs, outputs.end)};
         pack_gradients(job.g, rows + first, depth, block, tiles);
         for (int64_t j = 0; j < columns.size(); j += kPanelColumns) {
           const Columns panel{left + j, lesser(left + j + kPanelColumns, columns.end)};

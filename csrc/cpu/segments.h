@@ -11,7 +11,7 @@ namespace {
 
 constexpr int64_t kLongSegment = 256;
 // A streamed gradient is formed this many outputs at a time.
-constexpr int64_t kStreamOutputs = 4 * kSumOutputs;
+constexpr int64_t kStreamOutputs = 4 * kMostSumOutputs;
 
 inline int64_t rows_in(const Segments& x, int64_t s) {
   return (x.bounds[s + 1] - x.bounds[s]) * x.T;

@@ -114,7 +114,7 @@ class Pass(ABC):
         finally:
             self._chains.close()
         self._catch_up()
-        self._release(list(self._waiting))
+        self._release(self._waiting)
 
     def _wait(self, parameter: Tensor, sample_grad: SampleGrad) -> None:
         if id(parameter) not in self.objective.reached:
@@ -131,18 +131,15 @@ class Pass(ABC):
         self._release(arrived)
         return arrived
 
-    def _release(self, parameter_ids: list[int]) -> None:
-        reached = self.objective.reached
+    def _release(self, parameter_ids: Iterable[int]) -> None:
+        reached, waiting = self.objective.reached, self._waiting
+        slots = [reached[key] for key in parameter_ids if key in waiting]
         # Nothing here is differentiated, and the ops' autograd wrappers cost microseconds.
         with below_autograd():
-            for key in parameter_ids:
-                if key in self._waiting and (slot := reached[key]).parameter.numel():
-                    self.phases.run(NORMS, slot, self._use_merged, slot)
-                self._waiting.pop(key, None)
-
-    def _use_merged(self, slot: Slot) -> None:
-        held = self._waiting.pop(id(slot.parameter))
-        self.use(slot, self._merged(slot, _unchanged(slot, held)))
+            for slot in self.phases.each(NORMS, slots):
+                held = waiting.pop(id(slot.parameter), None)
+                if held and slot.parameter.numel():
+                    self.use(slot, self._merged(slot, _unchanged(slot, held)))
 
     def _merged(self, slot: Slot, sample_grads: list[SampleGrad]) -> SampleGrad:
         sample_grad, key = merge(sample_grads, slot.wanted_route), id(slot.parameter)

@@ -1,7 +1,7 @@
 """Names the phases of a step, for `fastdp.profile` and for `torch.profiler`."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from torch.autograd import profiler
@@ -41,9 +41,13 @@ class Phases:
             return self.recorder(phase, slots)
         return named_range(phase) if is_profiling() else _NOTHING
 
-    def run(self, phase: str, slot: Slot, work: Callable[..., None], *args: Any) -> None:
-        """Calls `work` in a span for one parameter. It enters no context that nobody sees."""
+    def each(self, phase: str, slots: Iterable[Slot]) -> Iterable[Slot]:
+        """Gives a loop over `slots` a span for each. It enters no context that nobody sees."""
         if self.recorder is None and not is_profiling():
-            return work(*args)
-        with self.span(phase, (slot,)):
-            return work(*args)
+            return slots
+        return self._spanned(phase, slots)
+
+    def _spanned(self, phase: str, slots: Iterable[Slot]) -> Iterator[Slot]:
+        for slot in slots:
+            with self.span(phase, (slot,)):
+                yield slot

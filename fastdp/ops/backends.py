@@ -12,6 +12,7 @@ import torch
 
 from fastdp.errors import FastDPError
 from fastdp.kernels.kernel import Kernel
+from fastdp.ops._tuning import cpu_race
 from fastdp.ops._tuning.tuner import Tuner
 
 _PACKAGES = {"native": "native", "triton": "triton", "torch": "reference"}
@@ -76,8 +77,12 @@ def run(name: str, device: torch.device, *args: Any) -> Any:
     if device_type in TUNED_DEVICES and request == "auto":
         last_used[name], result = tuner.run(name, device, options, args)
         return result
+    is_raced = request == "auto" and name in cpu_race.RACED
     for backend, kernel in options:
-        if kernel.accepts(*args):
-            last_used[name] = backend
-            return kernel.run(*args)
+        if not kernel.accepts(*args):
+            continue
+        if is_raced and backend == "native" and cpu_race.loses(name, kernel, options[-1][1], args):
+            continue
+        last_used[name] = backend
+        return kernel.run(*args)
     raise AssertionError("the reference accepts every checked argument")

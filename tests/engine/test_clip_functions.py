@@ -69,7 +69,7 @@ def test_per_layer_holds_no_records_of_finished_layers():
     def most_alive(clipping):
         model = Lambda(forward, layers=nn.ModuleList(nn.Linear(30, 30) for _ in range(6)))
         clipper = fastdp.Clipper(model, 1.0, clipping=clipping)
-        clipper.backward(wavy_losses(model, torch.randn(4, 30)))
+        clipper.backward(wavy_losses(model, torch.randn(8192, 30)))  # Smaller ones may gather.
         found = alive[-1]
         seen.clear()
         return found

@@ -52,7 +52,7 @@ def test_a_half_written_sum_is_refused_until_cleared(schedule, set_to_none, monk
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(fastdp.ops, "kept_clip_accumulate_", interrupt)
+        patch.setattr(fastdp.ops.kept, "clipped_sums", interrupt)
         clipper.backward(wavy_losses(model, x))
     for call in (optimizer.step, lambda: clipper.backward(wavy_losses(model, x))):
         with pytest.raises(FastDPError, match="half written"):

@@ -101,10 +101,8 @@ def squared_norms(sample_grads: dict[Slot, SampleGrad], phases: Phases) -> Squar
         squares.append((slots, norms))
         sample_grads.update(zip(slots, held, strict=True))
         sample_grads.update((slot, KeptGrad(grads)) for slot, grads in bias_grads.items())
-    for slot in biases:
-        if isinstance(sample_grads[slot], BiasGrad):
-            with phases.span(NORMS, (slot,)):
-                sample_grads[slot] = sample_grads[slot].kept()
+    for slot in phases.each(NORMS, [one for one in biases if type(sample_grads[one]) is BiasGrad]):
+        sample_grads[slot] = sample_grads[slot].kept()
     in_full: dict[Hashable, list[Slot]] = {}
     for slot, sample_grad in sample_grads.items():
         if isinstance(sample_grad, KeptGrad) and len(sample_grad.tensors) == 1:

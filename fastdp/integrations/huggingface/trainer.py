@@ -36,6 +36,17 @@ _FP16_LOSS_SCALE = 1024.0
 _RECORDS_CHECKED = 4
 
 
+def _is_checkpointed(model: torch.nn.Module) -> bool:
+    return any(getattr(module, "gradient_checkpointing", False) for module in model.modules())
+
+
+def _trains_adapters(model: torch.nn.Module) -> bool:
+    """Whether it is a PEFT model, of whose layers one pass holds only small gradients."""
+    sizes = [(one.numel(), one.requires_grad) for one in model.parameters()]
+    trainable = sum(size for size, trains in sizes if trains)
+    return hasattr(model, "peft_config") and 2 * trainable < sum(size for size, _ in sizes)
+
+
 class DPTrainer(Trainer):
     """`transformers.Trainer` with DP-SGD. Other arguments are the `Trainer`'s.
 
@@ -272,7 +283,7 @@ class DPTrainer(Trainer):
         defaults: dict[str, Any] = {}
         if self.accelerator.mixed_precision == "fp16":
             defaults["loss_scale"] = _FP16_LOSS_SCALE
-        if getattr(self.model, "is_activation_checkpointing", False):
+        if _is_checkpointed(self.model) and not _trains_adapters(self.model):
             defaults["schedule"] = "two_pass"  # One pass would hold every layer's activations.
         has_company = self.args.per_device_train_batch_size > 1
         self._coupling = (

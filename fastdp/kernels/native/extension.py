@@ -69,10 +69,11 @@ def has_cuda() -> bool:
 
 
 def describe() -> str:
-    """Returns one line on the instruction set, the threading and the CUDA architectures."""
+    """Returns one line on the instruction set, the threading, the caches and the CUDA architectures."""
     if _failure:
         return "not available"
     threads = f"OpenMP (threads: {torch.get_num_threads()})" if compiled.OPENMP else "one thread"
     architectures = " ".join(f"sm_{name}" for name in _record["architectures"])
     cuda = f"CUDA for {architectures} and PTX" if architectures else "no CUDA"
-    return f"C++ with {compiled.isa()} vectors, {threads}; {cuda}"
+    caches = " and ".join(str(size >> 10) for size in compiled.caches())
+    return f"C++ with {compiled.isa()} vectors, {threads}, caches of {caches} KiB; {cuda}"

@@ -11,6 +11,7 @@ import fastdp
 from fastdp import _text
 from fastdp._engine.clip_functions import KINDS
 from fastdp._engine.phases import PHASES
+from fastdp._engine.sample_grads import factored
 from fastdp.diagnostics.profiler import clocks, profiling
 from fastdp.ops import backends
 from tests.engine.rows.programs import Doubled
@@ -34,6 +35,8 @@ class Time:
 @pytest.fixture
 def time(monkeypatch):
     time, run = Time(), backends.run
+    # Layers that share a call share its time.
+    monkeypatch.setattr(factored, "SMALL_LAYER", 0)
     monkeypatch.setattr(clocks, "time", types.SimpleNamespace(perf_counter=lambda: time.now))
     monkeypatch.setattr(
         backends, "run", lambda name, *a: time.spend(KERNEL_SECONDS.get(name, 0)) or run(name, *a)
