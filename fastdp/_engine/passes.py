@@ -20,7 +20,7 @@ from fastdp._engine.sample_grads.derived import Chains
 from fastdp._engine.sample_grads.ragged import by_sample
 from fastdp._engine.sample_grads.routes import SLOW
 from fastdp._engine.sample_grads.shared import merge
-from fastdp._engine.sites.contract import SiteNode, Visit
+from fastdp._engine.sites.contract import SiteNode, Visit, Work
 from fastdp._torch_compat.nodes import LEAF
 from fastdp._torch_compat.runtime import below_autograd
 from fastdp._torch_compat.tensors import version_of
@@ -31,16 +31,19 @@ Held = list[tuple[SampleGrad, int]]
 _bytes_of = attrgetter("nbytes")
 
 
+def _changed(slot: Slot) -> FastDPError:
+    return FastDPError(
+        f"The output gradient of the layer of parameter {slot.name!r} was changed in place while "
+        "fastdp held it. Have the hook or autograd.Function that does so return a new tensor."
+    )
+
+
 def _unchanged(slot: Slot, held: Held) -> list[SampleGrad]:
     """Returns the sample grads, unless one of their tensors has been changed meanwhile."""
     found = []
     for sample_grad, versions in held:
         if versions != sum(map(version_of, sample_grad.tensors)):
-            raise FastDPError(
-                f"The output gradient of the layer of parameter {slot.name!r} was changed in "
-                "place while fastdp held it. Have the hook or autograd.Function that does so "
-                "return a new tensor."
-            )
+            raise _changed(slot)
         found.append(sample_grad)
     return found
 
@@ -57,6 +60,7 @@ class Pass(ABC):
     def __init__(self, rows: AssignedRows, phases: Phases) -> None:
         self.rows, self.objective, self.phases = rows, rows.objective, phases
         self._chains = Chains(self.objective.samples, self._wait, self.objective.streams)
+        self._postponed: list[tuple[Work, SiteNode, tuple[Tensor, ...], int]] = []
         # By the id of the parameter: what was delivered, and whose uses autograd has been through.
         self._waiting: defaultdict[int, Held] = defaultdict(list)
         self._arrived: list[int] = []
@@ -78,6 +82,16 @@ class Pass(ABC):
             return Visit(grads if site in self._chains.crossed else None)
         # In a chain, a custom function turns the missing gradient into zeros.
         return Visit(None if site.layout is None else grads, layout, self._chains.pulled(site))
+
+    def postpones(self, site: SiteNode, work: Work, tensors: tuple[Tensor, ...]) -> bool:
+        g, x, _ = tensors
+        size = g.nbytes + x.nbytes
+        # A chain cannot wait: autograd is about to visit its nodes.
+        if size >= self._most_bytes or not (site.direct and site.on_data) or self._chains.pulls:
+            return False
+        self._postponed.append((work, site, tensors, version_of(g) + version_of(x)))
+        self._bytes += size
+        return True
 
     def passes_on(self, site: SiteNode) -> bool:
         return site in self.rows.boundary.passing or site in self._chains.crossed
@@ -127,6 +141,13 @@ class Pass(ABC):
 
     def _catch_up(self) -> list[int]:
         """Uses the sample grads of the parameters that have arrived, and returns their ids."""
+        self._postponed.reverse()
+        while self._postponed:
+            work, site, tensors, versions = self._postponed.pop()
+            if versions != version_of(tensors[0]) + version_of(tensors[1]):
+                raise _changed(self.objective.slot(site.leaves[0]))
+            work(site, self, *tensors)
+            del tensors
         arrived, self._arrived, self._bytes = self._arrived, [], 0
         self._release(arrived)
         return arrived

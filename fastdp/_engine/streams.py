@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fastdp._engine.graph import Edge
 from fastdp._engine.sample_grads.base import SampleGrad
-from fastdp._engine.sites.contract import Receiver, SiteNode, Visit
+from fastdp._engine.sites.contract import Receiver, SiteNode, Visit, Work
 
 Result = TypeVar("Result")
 
@@ -87,6 +87,9 @@ class OnCallerStreams:
 
     def visit(self, site: SiteNode, grads: Tensor | None) -> Visit:
         return self._run(self._receiver.visit, site, grads)
+
+    def postpones(self, site: SiteNode, work: Work, tensors: tuple[Tensor, ...]) -> bool:
+        return self._run(self._receiver.postpones, site, work, tensors)
 
     def passes_on(self, site: SiteNode) -> bool:
         return self._receiver.passes_on(site)

@@ -27,6 +27,8 @@ pop_mode = private("torch._C._pop_torch_function_stack")
 # Whether `torch.profiler` is recording. Each phase of a step asks, so it has no Python frame.
 is_profiling: Callable[[], bool] = functools.partial(getattr, profiler, "_is_profiler_enabled")
 is_under_torch_func = private("torch._C._are_functorch_transforms_active")
+# True where `torch.jit.is_tracing` is, with no Python frame.
+tracing_state = private("torch._C._get_tracing_state")
 read_fp32_precision = private("torch._C._get_fp32_precision_getter")
 write_fp32_precision = private("torch._C._set_fp32_precision_setter")
 

@@ -26,6 +26,8 @@ GROUPED_MM = "_grouped_mm"
 
 FakeTensor = private("torch._subclasses.fake_tensor.FakeTensor")
 assert_async = private("torch._assert_async")
+# `torch.broadcast_shapes` for two shapes. That function is written in Python, and slow.
+broadcast_shape = private("torch._C._infer_size")
 foreach_copy_ = private("torch._foreach_copy_")
 foreach_div_ = private("torch._foreach_div_")
 tree_flatten = private("torch.utils._pytree.tree_flatten")

@@ -12,7 +12,7 @@ from fastdp._engine.sites import rules
 from fastdp._engine.sites.contract import sites_are_made
 from fastdp._engine.sites.layer import run_site
 from fastdp._torch_compat import modules
-from fastdp._torch_compat.runtime import without_torch_function
+from fastdp._torch_compat.runtime import mode_count, without_torch_function
 from fastdp.kernels.numerics import wide
 
 if TYPE_CHECKING:
@@ -40,6 +40,12 @@ class DPLayer(nn.Module):
     def _prepared(self, x: Tensor) -> Tensor:
         return x
 
+    def _call(self, input: Tensor) -> tuple[rules.Rule, Tensor, bool]:
+        """The site's rule and its input, and whether that has been given a batch axis."""
+        unbatched = input.dim() == self._sample_axes()
+        x = self._prepared(input[None] if unbatched else input)
+        return self._rule(x), x, unbatched
+
     def forward(self, input: Tensor) -> Tensor:
         port = self._port
         if port is None:
@@ -54,7 +60,7 @@ class DPLayer(nn.Module):
         if torch.compiler.is_compiling():
             return self._run_traced(port, input, weight, bias) if own else super().forward(input)
         interceptor = port.interceptor
-        if not interceptor.is_active:
+        if not (mode_count() and interceptor.is_active):
             if own:
                 return self._run_site(port, input, weight, bias, True)
             # A derived weight, which interception turns into a site.
@@ -72,30 +78,25 @@ class DPLayer(nn.Module):
         return None if getattr(self, "bias", None) is None else True
 
     def _run_traced(self, port: "LayerPort", x: Tensor, weight: Tensor, bias: Any) -> Tensor:
-        return self._run_site(port, x, weight, bias, True)
+        from fastdp._engine.compile.site import run_compiled_site
+
+        rule, x, unbatched = self._call(x)
+        output = run_compiled_site(port, rule, x, weight, bias)
+        return output[0] if unbatched else output
 
     def _run_site(
         self, port: "LayerPort", input: Tensor, weight: Tensor, bias: Tensor | None, on_data: bool
     ) -> Tensor:
-        unbatched = input.dim() == self._sample_axes()
-        x = self._prepared(input[None] if unbatched else input)
-        if torch.compiler.is_compiling():
-            from fastdp._engine.compile.site import run_compiled_site
-
-            output = run_compiled_site(port, self._rule(x), x, weight, bias)
-        else:
-            output = run_site(port.channel, self._rule(x), x, weight, bias, on_data)
+        rule, x, unbatched = self._call(input)
+        output = run_site(port.channel, rule, x, weight, bias, on_data)
         return output[0] if unbatched else output
 
 
 class Linear(DPLayer, nn.Linear):
     """`torch.nn.Linear` on `[B, ..., d]`."""
 
-    def _sample_axes(self) -> int:
-        return 1
-
-    def _rule(self, x: Tensor) -> rules.Rule:
-        return _LINEAR
+    def _call(self, input: Tensor) -> tuple[rules.Rule, Tensor, bool]:
+        return (_LINEAR, input[None], True) if input.dim() == 1 else (_LINEAR, input, False)
 
 
 class _Conv(DPLayer, modules.Conv):
@@ -146,12 +147,11 @@ class Embedding(DPLayer, nn.Embedding):
         return 0
 
     def _run_traced(self, port: "LayerPort", x: Tensor, weight: Tensor, bias: Any) -> Tensor:
-        output = self._run_site(port, x, weight, None, True)
+        run = super()._run_traced
+        output = run(port, x, weight, None)
         # It may be a position table, which would be broadcast over the batch.
         if innermost_scope() is not None and (x.dim() == 1 or x.shape[:1] == (1,)):
-            set_copies(
-                output, lambda n: self._run_site(port, x.expand(n, *x.shape), weight, None, True)
-            )
+            set_copies(output, lambda n: run(port, x.expand(n, *x.shape), weight, None))
         return output
 
     def _rule(self, x: Tensor) -> rules.Rule:

@@ -15,8 +15,5 @@ class Conv1D(DPLayer, pytorch_utils.Conv1D):
     def forward(self, x: Tensor) -> Tensor:  # Transformers names the argument differently.
         return DPLayer.forward(self, x)
 
-    def _sample_axes(self) -> int:
-        return 1
-
-    def _rule(self, x: Tensor) -> rules.Rule:
-        return _RULE
+    def _call(self, input: Tensor) -> tuple[rules.Rule, Tensor, bool]:
+        return (_RULE, input[None], True) if input.dim() == 1 else (_RULE, input, False)

@@ -4,6 +4,7 @@ Each takes `sites`, the function and its arguments, and returns `NotImplemented`
 does not cover.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from fastdp._engine.graph import behind, inputs_until_sites
 from fastdp._engine.interception.site_factory import Sites
 from fastdp._engine.sample_grads.derived import is_pointwise
 from fastdp._torch_compat.nodes import LEAF
+from fastdp._torch_compat.tensors import broadcast_shape
 
 Function = Callable[..., Any]
 _ALSO_POINTWISE = {"where", "masked_fill", "broadcast_tensors", "multiply", "divide", "subtract"}
@@ -36,7 +38,7 @@ def broadcasts_all(name: str) -> bool:
 
 def pointwise(sites: Sites, func: Function, *args: Any, **kwargs: Any) -> Any:
     tensors = tensors_in(*args, *kwargs.values())
-    shape = torch.broadcast_shapes(*(tensor.shape for tensor in tensors))
+    shape = functools.reduce(broadcast_shape, [tensor.shape for tensor in tensors])
     on_data = any(map(sites.is_data, tensors))
     floats = [tensor for tensor in tensors if tensor.dim() and tensor.is_floating_point()]
     name = func.__name__

@@ -108,16 +108,18 @@ def _opened(func: Function) -> Function | None:
     return copy
 
 
-def _fits(rule: Function, *args: Any, **kwargs: Any) -> bool:
-    """Whether `rule` takes these arguments."""
+@functools.cache
+def _takes(rule: Function, positional: int, keywords: tuple[str, ...]) -> bool:
     try:
-        _signature(rule).bind(*args, **kwargs)
+        inspect.signature(rule).bind(*range(positional), **dict.fromkeys(keywords))
     except TypeError:
         return False
     return True
 
 
-_signature = functools.cache(inspect.signature)
+def _fits(rule: Function, *args: Any, **kwargs: Any) -> bool:
+    """Whether `rule` takes these arguments."""
+    return _takes(rule, len(args), tuple(kwargs))
 
 
 class Interceptor(TorchFunctionMode):

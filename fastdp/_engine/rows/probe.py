@@ -22,7 +22,7 @@ from fastdp._engine.rows.group_testing import Answer, Reading, halves, repeats
 from fastdp._engine.rows.layouts import SILENT, Layout, Ragged
 from fastdp._engine.rows.proof import Guess
 from fastdp._engine.sample_grads.base import SampleGrad
-from fastdp._engine.sites.contract import SiteNode, Visit
+from fastdp._engine.sites.contract import SiteNode, Visit, Work
 from fastdp.errors import FastDPError
 
 
@@ -39,6 +39,9 @@ class PlainPass:
 
     def visit(self, site: SiteNode, grads: Tensor | None) -> Visit:
         return Visit(grads)
+
+    def postpones(self, site: SiteNode, work: Work, tensors: tuple[Tensor, ...]) -> bool:
+        return False
 
     def passes_on(self, site: SiteNode) -> bool:
         return not site.direct

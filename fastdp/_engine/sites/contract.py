@@ -16,7 +16,7 @@ The sites are in `layer`, `broadcast`, `cross_entropy`, `fallback` and `compile.
 import contextlib
 import functools
 import itertools
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
@@ -26,11 +26,12 @@ from fastdp._engine.graph import Edge, behind, inputs_until_sites, is_site_node
 from fastdp._engine.rows.layouts import Layout
 from fastdp._engine.sample_grads.base import SampleGrad
 from fastdp._torch_compat.nodes import LEAF, node_type
-from fastdp._torch_compat.runtime import is_under_torch_func, pack_hook
+from fastdp._torch_compat.runtime import is_under_torch_func, pack_hook, tracing_state
 from fastdp._torch_compat.tensors import hooks_of
 from fastdp.errors import FastDPError
 
 Function = TypeVar("Function", bound=type[torch.autograd.Function])
+Work = Callable[..., object]
 
 
 class SiteNode(Protocol):
@@ -65,6 +66,13 @@ class Receiver(Protocol):
 
     def visit(self, site: SiteNode, grads: Tensor | None) -> Visit:
         """Is shown a site's output gradients, and says what the site is to do with them."""
+
+    def postpones(self, site: SiteNode, work: Work, tensors: tuple[Tensor, ...]) -> bool:
+        """Whether it will call `work(site, receiver, *tensors)` later, for the sample grads.
+
+        `tensors` are the output gradients, the input and the weight. If it will, the site just
+        returns the input gradient.
+        """
 
     def passes_on(self, site: SiteNode) -> bool:
         """Whether an expansion returns the ordinary gradient of its operand."""
@@ -200,7 +208,7 @@ def sites_are_made() -> bool:
     An ordinary gradient that then reaches a parameter is refused by its guard.
     """
     return torch.is_grad_enabled() and not (
-        is_suspended or is_under_torch_func() or torch.jit.is_tracing()
+        is_suspended or is_under_torch_func() or tracing_state()
     )
 
 

@@ -12,8 +12,15 @@ from fastdp._engine.sample_grads.factored import BiasGrad
 from fastdp._engine.sample_grads.ragged import by_sample
 from fastdp._engine.sample_grads.shared import Part, in_part
 from fastdp._engine.sites.autocast import cast
-from fastdp._engine.sites.contract import Receiver, describe, enter, lowered_dtype, site_function
-from fastdp._engine.sites.rules import Rule
+from fastdp._engine.sites.contract import (
+    Receiver,
+    describe,
+    enter,
+    lowered_dtype,
+    receivers,
+    site_function,
+)
+from fastdp._engine.sites.rules import LinearRule, Needs, Rule
 from fastdp._torch_compat.tensors import is_view
 from fastdp.errors import FastDPError
 
@@ -44,23 +51,38 @@ def _pull(ctx: Any, receiver: Receiver, pulled: Tensor, x: Tensor, weight: Tenso
         receiver.deliver(ctx.next_functions[0], KeptGrad(input_grads.reshape(samples, *x.shape)))
 
 
-def _backward(ctx: Any, grads: Tensor | None, needs: tuple[bool, ...]) -> Tensor | None:
+def _by_layout(
+    ctx: Any, receiver: Receiver, layout: Layout, tensors: Sequence[Tensor], needs: Needs
+) -> Tensor | None:
+    """Delivers the sample grads, and returns the input gradient if that is needed."""
+    grads, x, weight = tensors
+    is_moved = layout.axis or layout.axes > 1
+    rows = (rows_first(grads, layout), rows_first(x, layout)) if is_moved else (grads, x)
+    input_grad, *by_row = ctx.rule.backward(*rows, weight, needs)
+    _deliver(ctx, receiver, by_row, layout)
+    return rows_back(input_grad, layout, x.shape) if is_moved and needs[0] else input_grad
+
+
+def _finish(ctx: Any, receiver: Receiver, *tensors: Tensor) -> None:
+    """Delivers the sample grads that a pass has postponed."""
+    if layout := receiver.visit(ctx, tensors[0]).layout:
+        _by_layout(ctx, receiver, layout, tensors, (False, *ctx.needs_input_grad[4:]))
+
+
+def _backward(ctx: Any, grads: Tensor | None, saved: Sequence[Tensor]) -> Tensor | None:
     """Delivers the sample grads that the pass wants, and returns the input gradient."""
     receiver, (grads, layout, pulled) = enter(ctx, grads)
+    needs = ctx.needs_input_grad[3:]
     if pulled is None and (grads is None or (layout is None and not needs[0])):
         return None
-    x, weight = ctx.saved_tensors
+    x, weight = saved or ctx.saved_tensors
     if receiver and pulled is not None:
         _pull(ctx, receiver, pulled, x, weight)
     if grads is None:
         return None
     if receiver is None or layout is None:
         return ctx.rule.backward(grads, x, weight, (needs[0], False, False))[0]
-    is_moved = layout.axis or layout.axes > 1
-    rows = (rows_first(grads, layout), rows_first(x, layout)) if is_moved else (grads, x)
-    input_grad, *by_row = ctx.rule.backward(*rows, weight, needs)
-    _deliver(ctx, receiver, by_row, layout)
-    return rows_back(input_grad, layout, x.shape) if is_moved and needs[0] else input_grad
+    return _by_layout(ctx, receiver, layout, (grads, x, weight), needs)
 
 
 # The parts of the weight and of the bias that a site uses. None is the whole.
@@ -96,9 +118,15 @@ class Site(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        needs = ctx.needs_input_grad[3:]
-        input_grad = _backward(ctx, grads, needs)
-        return None, None, None, input_grad if needs[0] else None, None, None
+        receiver, rule, needed = receivers.get(ctx.channel), ctx.rule, ctx.needs_input_grad[3]
+        # A linear layer's sample grads are just its input and these gradients, so they can wait.
+        can_wait = type(rule) is LinearRule and grads is not None and not torch.is_grad_enabled()
+        saved = ctx.saved_tensors if can_wait and receiver and ctx.layout else ()
+        if receiver and saved and receiver.postpones(ctx, _finish, (grads, *saved)):
+            input_grad = rule.input_grad(grads, saved[1]) if needed else None
+        else:
+            input_grad = _backward(ctx, grads, saved)
+        return None, None, None, input_grad if needed else None, None, None
 
 
 def run_site(

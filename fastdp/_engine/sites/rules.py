@@ -62,13 +62,12 @@ class LinearRule(NamedTuple):
         return output_axes - 1
 
     def backward(self, g: Tensor, x: Tensor, weight: Tensor, needs: Needs) -> Backward:
-        is_compiling = torch.compiler.is_compiling()
-        padded, weight = g, weight.t() if self.transposed else weight
+        is_compiling, padded = torch.compiler.is_compiling(), g
         on_cores = not is_compiling and g.itemsize == 2 and tensor_cores.serve(g)
         if on_cores and alignment.padded_width(p := g.shape[-1]) > p:
             # One copy of an odd width, such as a vocabulary's, serves every product with G.
-            padded, weight = alignment.zero_padded(g), alignment.zero_padded(weight, axis=0)
-            g = padded[..., :p]
+            g = (padded := alignment.zero_padded(g))[..., :p]
+            weight = alignment.zero_padded(weight, int(self.transposed)) if needs[0] else weight
         rows = _as_rows(g)
         bias: SampleGrad | None = None
         if needs[2] and needs[1] and not is_compiling:
@@ -79,7 +78,10 @@ class LinearRule(NamedTuple):
         if needs[1]:
             a = _as_rows(x)
             sample_grad = LinearGrad(rows, a) if self.transposed else LinearGrad(a, rows)
-        return torch.matmul(padded, weight) if needs[0] else None, sample_grad, bias
+        return self.input_grad(padded, weight) if needs[0] else None, sample_grad, bias
+
+    def input_grad(self, g: Tensor, weight: Tensor) -> Tensor:
+        return F.linear(g, weight) if self.transposed else torch.matmul(g, weight)
 
 
 class ExpertsRule(NamedTuple):

@@ -69,7 +69,7 @@ def has_cuda() -> bool:
 
 
 def describe() -> str:
-    """Returns one line on the instruction set, the threading, the caches and the CUDA architectures."""
+    """Returns one line on the instruction set, the threads, the caches and the CUDA targets."""
     if _failure:
         return "not available"
     threads = f"OpenMP (threads: {torch.get_num_threads()})" if compiled.OPENMP else "one thread"
