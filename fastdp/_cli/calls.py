@@ -77,16 +77,17 @@ def grouped(
 ) -> list[Call]:
     """Returns the calls for `layers` of sizes (T, d, p), every other one with a bias.
 
-    With `add`, the sums are added to buffers.
+    With `add`, the sums are added to buffers, and each layer has factors of its own.
     """
+    factors = _meta(len(layers), B).T if add else _meta(B)
     activations = [_meta(B, T, d, dtype=dtype) for T, d, _ in layers]
     output_grads = [_meta(B, T, p, dtype=dtype) for T, _, p in layers]
     outs = [_meta(p, d) for _, d, p in layers] if add else None
     return _labelled(
         f"B={B} T={max(T for T, _, _ in layers)} {len(layers)} layers",
         grouped_ghost_norms=(activations, output_grads, [i % 2 == 0 for i in range(len(layers))]),
-        grouped_clipped_sums=(activations, output_grads, _meta(B), outs),
-        grouped_formed=(activations, output_grads, _meta(B), outs),
+        grouped_clipped_sums=(activations, output_grads, factors, outs),
+        grouped_formed=(activations, output_grads, factors, outs),
     )
 
 
@@ -156,13 +157,14 @@ def group_norm(dtype: torch.dtype, B: int, channels: int, pixels: int, groups: i
 
 
 def parameters(dtype: torch.dtype, B: int, sizes: Sequence[int], add: bool = False) -> list[Call]:
-    """Returns the calls that take many parameters at once. With `add`, sums go into buffers."""
+    """Returns the calls that take many parameters at once. `add` is as for `grouped`."""
+    factors = _meta(len(sizes), B).T if add else _meta(B)
     grads = [_meta(B, size, dtype=dtype) for size in sizes]
     flat = [_meta(size, dtype=dtype) for size in sizes]
     return _labelled(
         f"B={B} {len(sizes)} of up to {max(sizes)}",
         kept_norms=(grads,),
-        kept_clipped_sums=(grads, _meta(B), [_meta(size) for size in sizes] if add else None),
+        kept_clipped_sums=(grads, factors, [_meta(size) for size in sizes] if add else None),
         clip_factors=(_meta(len(sizes), B), 1.0),
         add_noise=(flat, 1.0, 1.0, [0] * 8, 0, 0),
     )

@@ -190,6 +190,20 @@ def test_settings_do_not_change_the_update(build, args, tolerance, tmp_path, mon
     assert model.is_activation_checkpointing == ("activation_checkpointing" in args)
 
 
+@pytest.mark.parametrize(("build", "passes"), [(gpt2, 2), (lora, 1)])
+def test_checkpointing_takes_a_second_pass_unless_only_adapters_train(build, passes, tmp_path):
+    model, seen = build(), []
+
+    def watch(module, _, logits):
+        if module.training and logits.requires_grad:
+            seen.append(own := [])
+            logits.register_hook(lambda _: own.append(1))
+
+    model.get_output_embeddings().register_forward_hook(watch)
+    make(tmp_path, model, args={"activation_checkpointing": True}).train()
+    assert len(seen[-1]) == passes
+
+
 def test_fp16_has_a_constant_scale_in_place_of_the_scaler(tmp_path, monkeypatch, device):
     model, seen = gpt2(), []
     truth = Reference(model, own_loss(records()))

@@ -6,7 +6,16 @@ import torch
 from torch import nn
 
 import fastdp
-from tests.truth import assert_matches_loop, every_layer, flat_grad, mlp, stock_copy
+from tests.truth import (
+    assert_matches_loop,
+    assert_sums,
+    every_layer,
+    flat_grad,
+    loop,
+    mlp,
+    stock_copy,
+    wavy_losses,
+)
 
 
 def test_convert_keeps_parameters_keys_types_and_outputs():
@@ -62,3 +71,19 @@ def test_without_a_clipper_the_layers_are_ordinary(detach):
 def test_convert_takes_only_modules():
     with pytest.raises(TypeError, match=r"torch\.nn\.Module"):
         fastdp.convert([nn.Linear(2, 2)])
+
+
+@pytest.mark.parametrize("rows", [(), (2,), (40,), (2, 3)])
+def test_the_linear_layer_of_gpt2(rows):
+    stock = pytest.importorskip("transformers.pytorch_utils").Conv1D
+    model, x = nn.Sequential(stock(5, 4), nn.Tanh(), stock(3, 5)), torch.randn(4, *rows, 4)
+    output, truth = model(x), loop(model, [x])
+    clipper = fastdp.Clipper(model, truth.middle_bound)
+    assert isinstance(model[0], stock) and type(model[0]) is not stock
+    torch.testing.assert_close(model(x), output)
+    torch.testing.assert_close(model[0](x=x.flatten(0, -2)[0]), model[0](x).flatten(0, -2)[0])
+    clipper.backward(wavy_losses(model, x))
+    assert_sums(model, truth, truth.middle_bound)
+    torch.save(model, saved := io.BytesIO())
+    saved.seek(0)
+    assert torch.equal(torch.load(saved, weights_only=False)(x), output)

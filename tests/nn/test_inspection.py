@@ -67,3 +67,53 @@ def test_dynamic_quantization_is_refused():
     model = nn.Sequential(torch.ao.nn.quantized.dynamic.Linear(3, 3), nn.Linear(3, 2))
     with pytest.raises(FastDPError, match="scale from the whole batch"):
         fastdp.Clipper(model, 1.0)
+
+
+def _with_batch_norm(model):
+    model[1] = nn.BatchNorm1d(4, affine=False)
+
+
+def _with_another_class(model):
+    model[1].__class__ = nn.DataParallel
+
+
+def _with_a_trainable_complex(model):
+    model.spare.requires_grad_(True)
+
+
+def _with_another_dtype(model):
+    model[0].bias.grad, model[0].bias.data = None, model[0].bias.data.to(torch.complex64)
+
+
+def _with_a_child_deep_down(model):
+    model.empty.append(nn.Embedding(3, 3, max_norm=1.0))
+
+
+def _in_training(model):
+    model.norm.train()
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (_with_batch_norm, "BatchNorm"),
+        (_with_another_class, "DataParallel"),
+        (_with_a_trainable_complex, "plain real"),
+        (_with_another_dtype, "plain real"),
+        (_with_a_child_deep_down, "max_norm"),
+        (_in_training, "BatchNorm"),
+    ],
+)
+def test_a_change_after_many_steps_is_noticed_at_once_and_again(change, cause):
+    body = mlp(3, 4, 2)
+    model = Lambda(lambda m, x: m.body[2](m.body[0](x)), body=body)
+    body.spare = nn.Parameter(torch.zeros(1, dtype=torch.complex64), requires_grad=False)
+    body.empty, body.norm = nn.ModuleList(), nn.BatchNorm1d(2, affine=False).eval()
+    clipper = fastdp.Clipper(model, 1.0)
+    for _ in range(3):
+        clipper.backward(wavy_losses(model, torch.randn(4, 3)))
+    losses = wavy_losses(model, torch.randn(4, 3))
+    change(body)
+    for _ in range(2):
+        with pytest.raises(FastDPError, match=cause):
+            clipper.backward(losses)

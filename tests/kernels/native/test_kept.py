@@ -133,3 +133,12 @@ def test_what_is_left_to_other_backends(native):
     assert not native.accepts("kept_clipped_sums", grads, factors.double(), None)
     assert not native.accepts("clip_factors", factors[None].double(), 1.0)
     assert native.accepts("kept_norms", [native.randn(1, (1 << 18) + 1)]) != native.is_gpu
+
+
+def test_each_tensor_with_factors_of_its_own(native):
+    grads, _ = make(native, 3, shapes=[(1 + n % 7,) for n in range(200)])
+    factors = native.randn(3, len(grads))
+    sums = native.kept_clipped_sums(grads, factors, None)
+    for total, grad, own in zip(sums, grads, factors.T, strict=True):
+        terms = grad.double().T * own.double()
+        native.check(total, terms.sum(1), terms.abs().sum(1))

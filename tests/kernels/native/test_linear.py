@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from fastdp.kernels import numerics
-from fastdp.kernels.native import panels
+from fastdp.kernels.native import extension, panels
 from fastdp.kernels.reference import linear as reference
 
 
@@ -155,3 +155,42 @@ def test_the_clipped_sum(native_cpu, dtype, shape, monkeypatch):
     native.check(total, weight.grad + start, scale + start.abs())
     native.check_repeats(lambda: native.linear_clipped_sum(a, g, factors, None))
     assert not native.linear_clipped_sum(a, g, 0 * factors, None).any()
+
+
+def layers(native, dtype):
+    shapes = [(3, 17, 33), (1, 130, 8), (8, 5, 64)]
+    a = [native.with_gaps(native.randn(4, T, d, dtype=dtype)) for T, d, _ in shapes]
+    g = [native.randn(4, T, p, dtype=dtype) for T, _, p in shapes]
+    return a, g, [y.double().mT @ x.double() for x, y in zip(a, g, strict=True)]
+
+
+def test_a_list_of_layers_has_the_norms_of_each(native, dtype):
+    a, g, _ = layers(native, dtype)
+    norms, biases = native.grouped_ghost_norms(a, g, [False, True, False])
+    assert torch.equal(norms, torch.stack(list(map(native.linear_ghost_norms, a, g))))
+    assert torch.equal(biases, g[1][:, 0].float())
+
+
+def test_formed_gradients_have_the_same_values_in_norm_and_sum(native_cpu, dtype, non_finite):
+    a, g, grads = layers(native_cpu, dtype)
+    g[0][2], factors = non_finite, torch.tensor([0.0, 1.0, 0.0, 0.0])
+    norms = native_cpu.grouped_formed(a, g, factors, None)
+    outs = [torch.zeros(grad.shape[:0:-1]).T for grad in grads]
+    native_cpu.grouped_formed(a, g, factors, outs)
+    native_cpu.check_repeats(lambda: native_cpu.grouped_formed(a, g, factors, None))
+    for own, out, grad, x, y in zip(norms, outs, grads, a, g, strict=True):
+        native_cpu.check(out, grad[1], y[1].double().abs().T @ x[1].double().abs())
+        native_cpu.check(own, factors * out.double().square().sum())
+
+
+@pytest.mark.parametrize("caches", [(1, 1), (48 << 10, 128 << 10), (1 << 40, 1 << 40)])
+def test_sums_with_the_blockings_of_other_caches(native_cpu, caches):
+    a, g, factors = native_cpu.randn(5, 70, 30), native_cpu.randn(5, 70, 210), torch.rand(5)
+    own = extension.compiled.caches()
+    extension.compiled.assume_caches(*caches)
+    try:
+        total = native_cpu.linear_clipped_sum(a, g, factors, None)
+    finally:
+        extension.compiled.assume_caches(*own)
+    a, g = a.double().flatten(0, 1), (g.double() * factors[:, None, None]).flatten(0, 1)
+    native_cpu.check(total, g.T @ a, g.abs().T @ a.abs())

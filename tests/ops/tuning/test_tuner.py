@@ -396,3 +396,21 @@ def test_real_kernels_pass_their_trials_in_a_step(
     if half:
         assert backends.last_used["conv_rows" if route == "ghost" else "conv_kept_grads"] == backend
     assert backends.last_used["kept_clipped_sums"] == backends.last_used["add_noise"] == backend
+
+
+def test_a_repeated_call_is_not_classified_again_until_its_kernel_is_dropped():
+    asked, fails, tuner = [], [], Tuner(lambda: 0.0)
+    run = reference.KERNELS[NORMS].run
+    own = Kernel(lambda *args: 1 / 0 if fails else run(*args), lambda a, g: asked.append(a) or True)
+
+    def backend(*args):
+        asked.clear()
+        return tuner.run(NORMS, CPU, [("native", own), ("torch", Kernel(run))], args)[0]
+
+    assert [(backend(*rows()), len(asked)) for _ in range(3)][-1] == ("native", 0)
+    a, g = rows()
+    assert backend(a.mT.contiguous().mT, g) == "native" and asked
+    fails.append(True)
+    with pytest.warns(RuntimeWarning, match="dropped the native"):
+        assert backend(*rows()) == "torch"
+    assert backend(*rows()) == "torch"
