@@ -51,8 +51,8 @@ def _unchanged(slot: Slot, held: Held) -> list[SampleGrad]:
 class Pass(ABC):
     """Receives the sample grads of one backward pass, and merges those of each parameter.
 
-    It lets small ones gather, since Python runs several times faster in a loop of its own than
-    between kernels, which push it out of the CPU's caches.
+    It lets small ones gather, since Python was measured two to three times faster in a loop of its
+    own than between kernels.
     """
 
     last, phase = True, BACKWARD

@@ -34,7 +34,8 @@ def is_aligned(rows: Tensor) -> bool:
     if end is None or rows.data_ptr() % BYTES:
         return False
     return (
-        not end or (rows.storage_offset() + end) * rows.itemsize <= rows.untyped_storage().nbytes()
+        not end
+        or (int(rows.storage_offset()) + end) * rows.itemsize <= rows.untyped_storage().nbytes()
     )
 
 

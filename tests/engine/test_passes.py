@@ -43,7 +43,7 @@ def test_a_gradient_that_is_changed_while_its_layer_waits_is_refused():
         return y
 
     model = Lambda(forward, first=nn.Linear(3, 4), second=nn.Linear(4, 2))
-    with pytest.raises(FastDPError, match="'second.weight' was changed in place"):
+    with pytest.raises(FastDPError, match=r"'second\.weight' was changed in place"):
         fastdp.Clipper(model, 1.0).backward(wavy_losses(model, torch.randn(4, 2, 3)))
 
 

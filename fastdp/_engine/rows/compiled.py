@@ -33,7 +33,8 @@ class CompiledSites:
         self._counts: dict[Hashable, int] = {}
 
     def next(self, slot: Slot, sample_grad: SampleGrad, grads: Tensor) -> CompiledSite:
-        key = id(slot.parameter), type(sample_grad), grads.dim()
+        kind: type = type(sample_grad)
+        key = id(slot.parameter), kind, grads.dim()
         self._counts[key] = self._counts.get(key, 0) + 1
         return CompiledSite(key, self._counts[key], grads.shape, slot)
 

@@ -73,7 +73,8 @@ class FactReader:
         read = {*inputs, *(child for child, _ in chain(objective.terms(), *inputs.values()))}
         shaped = [node for node in edges if node in read and families[node] is not Family.SITE]
         expansions = [site for site in survey.sites if type(site) is _EXPANSION]
-        readers = {node: settings_reader(type(node)) for node in edges if families[node] in _RULED}
+        kinds: dict[Any, type] = {node: type(node) for node in edges if families[node] in _RULED}
+        readers = {node: settings_reader(kind) for node, kind in kinds.items()}
         with_settings = [node for node in readers if readers[node] is not type]
         self._shaped = [places[node] for node in shaped]
         self._expansions = [places[site] for site in expansions]

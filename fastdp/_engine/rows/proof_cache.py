@@ -76,7 +76,7 @@ class _Replay:
             if family is Family.SITE:
                 kind = kind, site_form(node), node.direct, node in objective.common_terms
             read = map(self._alike.__getitem__, reader.by_node[place])
-            key = type(node), kind, tuple(read), tuple(given.items())
+            key: Any = type(node), kind, tuple(read), tuple(given.items())
             models[node] = steps.setdefault(key, _Step(place, given, inputs)).place
         self._steps, self._count = list(steps.values()), len(numbers)
         self._models = [models.get(site, places[site]) for site in survey.sites]

@@ -117,7 +117,7 @@ class Site(torch.autograd.Function):
         return output.detach() if is_view(output) else output
 
     @staticmethod
-    def backward(ctx: Any, grads: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grads: Any) -> tuple[Tensor | None, ...]:
         receiver, rule, needed = receivers.get(ctx.channel), ctx.rule, ctx.needs_input_grad[3]
         # A linear layer's sample grads are just its input and these gradients, so they can wait.
         can_wait = type(rule) is LinearRule and grads is not None and not torch.is_grad_enabled()

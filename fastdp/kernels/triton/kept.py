@@ -81,7 +81,7 @@ def _destination(
         return out, 0
     _, *shape = grad.shape
     if order is None:
-        return factors.new_empty(*shape or [()]), 0
+        return factors.new_empty(*shape) if shape else factors.new_empty(()), 0
     if len(order) > 2 and order == [0, *range(2, len(order)), 1]:
         if out is None or not out.is_contiguous():
             out = factors.new_empty(shape)
