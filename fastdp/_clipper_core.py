@@ -247,6 +247,8 @@ class ClipperCore:
             objective.recomputation = attachment.interceptor
         if self.topology.is_sharded:
             objective.patience = 0  # A unit's weights are freed when its backward ends.
+        if not attachment.watch.is_everywhere:
+            objective.mixing_hint = refusals.MAY_BE_CONSTANT
         objective.why_unwatched = lambda slot: self._why_unwatched(slot, added)
         try:
             sample_mask = _combined([keep, *self.sum.hooks.sample_mask()], objective)

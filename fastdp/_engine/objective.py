@@ -30,6 +30,8 @@ class Objective:
     common_terms: Collection[Any] = ()
     # Whether the graph is kept for the caller.
     retains_graph = False
+    # Added to a refusal of mixing, if that may have another cause.
+    mixing_hint = ""
 
     def __init__(self, root: Tensor, samples: int, seed: float, slots: Slots) -> None:
         self.root, self.samples, self.seed, self._channel = root, samples, seed, slots.channel
@@ -63,7 +65,7 @@ class Objective:
 
     def mixed(self, parameter: Tensor, how: str) -> FastDPError:
         """The error for samples that share a row at a site of this parameter."""
-        return refusals.mixed(self.slot(parameter), how)
+        return refusals.mixed(self.slot(parameter), f"{how} {self.mixing_hint}".rstrip())
 
     def stray(self, parameter: Tensor) -> FastDPError:
         """The error for a parameter that gets an ordinary gradient."""

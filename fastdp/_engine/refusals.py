@@ -40,6 +40,10 @@ INTERCEPTION_WAS_OFF = (
     "Where earlier steps used only DP layers, other calls were not watched. They are from now on: "
     "run the step again."
 )
+MAY_BE_CONSTANT = (
+    "If that layer has only now been given an input that all samples share, run the step again: it "
+    "was not watched."
+)
 COMPILED = (
     "Under torch.compile, this use outside a DP layer has no rule. Freeze the parameter, or leave "
     "its module out of torch.compile."

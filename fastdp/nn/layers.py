@@ -69,7 +69,7 @@ class DPLayer(nn.Module):
         if not own:
             return super().forward(input)
         with without_torch_function():
-            on_data = interceptor.takes_data(input)
+            on_data = interceptor.takes_data(self, input)
             output = self._run_site(port, input, weight, bias, on_data)
             return interceptor.sites.marked(output, on_data)
 

@@ -63,6 +63,8 @@ class Watch:
         # The parameters that no narrowing has seen trainable, and the ids of the others.
         self._frozen: list[Tensor] = []
         self._trained: set[int] = set()
+        # The values of `model.training` that a narrowing has seen.
+        self._modes: set[bool] = set()
         self._calls.is_learning = False
         self.widen()
 
@@ -79,6 +81,7 @@ class Watch:
         if self._calls.is_learning:
             return
         self._calls.is_learning, self._quiet, self._frozen = True, set(), []
+        self._calls.is_outdated = False
         self._calls.seen.clear()
         for module in self._model.modules():
             plain = isinstance(module, DPLayer) and not own_children(module)
@@ -95,12 +98,14 @@ class Watch:
         if self._interceptor.needed_in_backward:
             return
         calls.is_learning = False
+        self._modes.add(model.training)
         self._trained.update(id(one) for one in model.parameters() if one.requires_grad)
         self._frozen = [one for one in model.parameters() if id(one) not in self._trained]
         if not (self._interceptor.needed or _has_loose_weights(model)):
             self._quiet = {model}
             self.remove()
             return
+        calls.note_constants([*model.buffers(), *self._frozen])
         self._quiet = {
             one for one in calls.seen - calls.needy - {model} if not _has_loose_weights(one)
         }
@@ -118,11 +123,8 @@ class Watch:
     def enter_model(self, args: Any, kwargs: Any) -> None:
         # KeyboardInterrupt ends a call without its hooks.
         self._restart()
-        is_off = self._model in self._quiet
-        is_outdated = self._interceptor.needed_in_backward or (is_off and self._interceptor.needed)
-        if is_outdated or any(map(_is_trainable, self._frozen)):
-            self.widen()
-        elif is_off:
+        self._widen_if_outdated()
+        if self._model in self._quiet:
             return
         self._interceptor.note_inputs([*args, *kwargs.values()])
         call = self._calls.open(self._model)
@@ -144,6 +146,17 @@ class Watch:
             if call.activated:
                 pop_mode()
 
+    def _widen_if_outdated(self) -> None:
+        interceptor, model = self._interceptor, self._model
+        if (
+            self._calls.is_outdated
+            or interceptor.needed_in_backward
+            or (interceptor.needed and model in self._quiet)
+            or model.training not in self._modes
+            or any(map(_is_trainable, self._frozen))
+        ):
+            self.widen()
+
     def _restart(self) -> None:
         if self._calls.restart() and self._interceptor.is_active:
             pop_mode()
@@ -158,16 +171,19 @@ class Watch:
         if is_being_compiled():
             return
         interceptor, call = self._interceptor, self._calls.open(module)
+        if call.caller is None and torch.is_grad_enabled() and not is_in_backward():
+            self._widen_if_outdated()
         if module in self._quiet and module not in self._calls.needy:
             origins = self._origins(*args, *kwargs.values())
             if WEIGHT not in origins:
                 if DATA in origins and interceptor.is_innermost:
                     pop_mode()
                     call.suspended = True
+                self._calls.has_gap |= not interceptor.is_active
                 return
         if torch.is_grad_enabled() and not interceptor.is_active:
             # What a checkpoint runs again in backward has had its marks since the forward.
-            if not is_in_backward():
+            if not (is_in_backward() or call.is_within_suspended):
                 interceptor.note_inputs([*args, *kwargs.values()])
             push_mode(interceptor)
             call.activated = True
@@ -181,5 +197,6 @@ class Watch:
         self._calls.seen.add(module)
         if self._origins(output) - {DATA}:
             self._calls.needy.add(module)
+            self._calls.note_need()  # Or it would be called with nothing marked.
         with without_torch_function():
             self._calls.note_held(tensors_in(output))

@@ -183,3 +183,93 @@ def test_removing_the_clipper_takes_every_hook_off():
     step(model, clipper)
     clipper.remove()
     assert not any(one._forward_hooks or one._forward_pre_hooks for one in model.modules())
+
+
+def stashing(function):
+    """A frozen trunk that keeps features, and a head that `function` applies to them later."""
+    trunk = frozen(lambda m, x: setattr(m, "features", m.layer(x)) or x.tanh())
+    parts = {"trunk": trunk, "head": nn.Linear(3, 3), "scale": scale()}
+    model = Lambda(lambda m, x: m.trunk(x) * m.scale, **parts)
+    clipper = fastdp.Clipper(model, 1.0)
+    step(model, clipper)
+    model.function = lambda m, x: m.trunk(x) * m.scale + function(m, m.trunk.features)
+    model.zero_grad()
+    return model, clipper
+
+
+@pytest.mark.parametrize("use", [lambda m, h: m.head(h), lambda m, h: m.scale * h])
+def test_features_that_leave_a_quiet_module_later_cannot_mix_unseen(use):
+    model, clipper = stashing(lambda m, h: use(m, h).mean(0))
+    for cause in ("run the step again", "mixes samples", "mixes samples"):
+        with pytest.raises(FastDPError, match=cause):
+            clipper.backward(wavy_losses(model, torch.randn(4, 5, 3)))
+    assert all(parameter.grad is None for parameter in model.parameters())
+    model, clipper = stashing(use)
+    with pytest.raises(FastDPError, match="run the step again"):
+        model(torch.randn(4, 5, 3))
+    for _ in range(3):
+        step(model, clipper)
+
+
+def normalised(h, training):
+    return F.batch_norm(h, torch.zeros(5).to(h), torch.ones(5).to(h), training=training)
+
+
+@pytest.mark.parametrize("has_loose", [True, False])
+def test_a_model_is_watched_again_when_it_is_first_put_in_training(has_loose):
+    stem = Lambda(lambda m, h: m.layer(normalised(h, True) if m.training else h), layer=mlp(3, 3))
+    model = Lambda(lambda m, x: m.stem(x) * m.scale, stem=stem, scale=scale() if has_loose else 1)
+    clipper = fastdp.Clipper(model.eval(), 1.0)
+    step(model, clipper)
+    with pytest.raises(FastDPError, match="statistics of the batch"):
+        model.train()(torch.randn(4, 5, 3))
+
+
+def test_a_module_with_a_functional_batch_norm_stays_watched():
+    from_batch = [False]
+    model = stack({}, lambda m, h: m.layer(normalised(h, from_batch[0])))
+    step(model, fastdp.Clipper(model, 1.0))
+    from_batch[0] = True
+    with pytest.raises(FastDPError, match="statistics of the batch"):
+        model(torch.randn(4, 5, 3))
+
+
+def test_what_a_frozen_child_is_given_does_not_become_data():
+    model = stack({}, lambda m, h: m.layer(h + m.positions(m.grid)))
+    model.plain.positions = frozen(lambda m, grid: m.layer(grid))
+    model.plain.register_buffer("grid", torch.randn(5, 3))
+    model.late = nn.Linear(3, 3)
+    model.function = lambda m, x: m.plain(x + m.shift) * m.late(m.plain.grid)
+    clipper = fastdp.Clipper(model, 1.0)
+    for _ in range(4):
+        step(model, clipper)
+
+
+def test_a_table_that_a_quiet_module_begins_to_use_is_refused_with_the_way_out():
+    model = stack({})
+    model.plain.table = nn.Embedding(5, 3)
+    clipper = fastdp.Clipper(model, 1.0)
+    step(model, clipper)
+    model.plain.function = lambda m, h: m.layer(h + m.table(torch.arange(5)))
+    with pytest.raises(FastDPError, match="run the step again"):
+        step(model, clipper)
+    for _ in range(3):
+        step(model, clipper)
+
+
+def test_unfreezing_is_noticed_in_a_module_that_is_called_directly():
+    model = stack({}, lambda m, h: m.layer(h * m.rare))
+    model.plain.rare = scale().requires_grad_(False)
+    clipper = fastdp.Clipper(model, 1.0)
+    step(model, clipper)
+    model.plain.rare.requires_grad_(True)
+    step(model.plain, clipper)
+
+
+def test_a_watched_module_may_begin_to_use_a_weight_on_constants():
+    model = stack({})
+    model.register_buffer("mask", torch.tensor([1.0, 0.0, 1.0]))
+    clipper = fastdp.Clipper(model, 1.0)
+    step(model, clipper)
+    model.function = lambda m, x: m.plain(x) + m.shift * (1 - m.mask) * torch.arange(3)
+    step(model, clipper)

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import inspect
-import itertools
 import types
 from collections.abc import Callable
 from typing import Any
@@ -22,6 +21,7 @@ from fastdp._engine.interception import (
 )
 from fastdp._engine.interception.module_calls import ModuleCalls
 from fastdp._engine.interception.origins import (
+    CONSTANT,
     DATA,
     WEIGHT,
     is_marked_data,
@@ -74,9 +74,11 @@ def _sources(name: str, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
     return tensors_in(*args, *kwargs.values()) if kwargs else tensors_in(*args)
 
 
-def _takes_batch_statistics(func: Function, args: Any, kwargs: dict[str, Any]) -> bool:
-    if func is not torch.batch_norm and func is not torch.nn.functional.batch_norm:
-        return False
+def _with_origin(wanted: str, tensors: list[Tensor], origins: list[str]) -> list[Tensor]:
+    return [tensor for tensor, found in zip(tensors, origins, strict=True) if found == wanted]
+
+
+def _takes_batch_statistics(args: Any, kwargs: dict[str, Any]) -> bool:
     return bool(args[5] if len(args) > 5 else kwargs.get("training"))
 
 
@@ -155,10 +157,12 @@ class Interceptor(TorchFunctionMode):
         self.needed = True
         self.calls.note_need()
 
-    def takes_data(self, tensor: Tensor) -> bool:
+    def takes_data(self, layer: torch.nn.Module, tensor: Tensor) -> bool:
         """Whether a DP layer's input is data. If not, its output is a weight to be followed."""
         raw = self.raw_inputs and _takes_in_raw_data("", [tensor], {})
         if not (raw or self.sites.is_data(tensor)):
+            if not tensor.requires_grad:
+                self.calls.check_constants(layer, [tensor])
             self.note_need()
             return False
         if self.calls.is_learning:
@@ -192,15 +196,22 @@ class Interceptor(TorchFunctionMode):
         origins = [origin(tensor, channel) for tensor in sources]
         on_data = DATA in origins
         if on_data and self.calls.is_learning:
-            self.calls.note_used(itertools.compress(sources, map(DATA.__eq__, origins)))
+            self.calls.note_used(_with_origin(DATA, sources, origins))
         if self.raw_inputs and not on_data:
             on_data = _takes_in_raw_data(name, args, kwargs)
-        if on_data and _takes_batch_statistics(func, args, kwargs):
-            raise FastDPError(
-                "BatchNorm (training=True) normalises with the statistics of the batch, which "
-                "mixes samples. Use GroupNorm, or running statistics that stay as they are."
-            )
+        if on_data and (func is torch.batch_norm or func is torch.nn.functional.batch_norm):
+            self.calls.note_need()  # Its arguments may change.
+            if _takes_batch_statistics(args, kwargs):
+                raise FastDPError(
+                    "BatchNorm (training=True) normalises with the statistics of the batch, which "
+                    "mixes samples. Use GroupNorm, or running statistics that stay as they are."
+                )
         if WEIGHT in origins and sites_are_made():
+            if CONSTANT in origins and not on_data:
+                leaves = [id(one) for one in _with_origin(WEIGHT, sources, origins) if one.is_leaf]
+                self.calls.check_constants(
+                    (func, *leaves), _with_origin(CONSTANT, sources, origins)
+                )
             self.note_need()
             self.needed_in_backward |= is_checkpointed()
             with contextlib.nullcontext() if on_data else outside_checkpoints():
@@ -211,6 +222,8 @@ class Interceptor(TorchFunctionMode):
                         mark_weight(tensor, channel)
         else:
             result = func(*args, **kwargs)
+            if not (on_data or self.calls.is_learning):
+                self.calls.note_constants(tensors_in(result), sources)
         if on_data:
             self._mark_results(name, args, kwargs, result)
         return result

@@ -6,9 +6,13 @@ could not be told without it. Any other is *quiet*: data goes in, and data alone
 
 import dataclasses
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 
 from torch import Tensor, nn
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from fastdp._engine import refusals
+from fastdp.errors import FastDPError
 
 
 @dataclasses.dataclass(slots=True)
@@ -19,6 +23,13 @@ class Call:
     activated: bool = False
     suspended: bool = False
     is_open: bool = True
+
+    @property
+    def is_within_suspended(self) -> bool:
+        call = self.caller
+        while call is not None and not call.suspended:
+            call = call.caller
+        return call is not None
 
 
 class _Innermost(threading.local):
@@ -32,12 +43,18 @@ class ModuleCalls:
         seen: The modules that were called under interception.
         needy: Those that cannot do without it.
         is_learning: Whether to follow data that leaves a call other than as its output.
+        has_gap: Whether a call of this forward was left unwatched.
+        is_outdated: Whether the model has done something that calls for learning again.
     """
 
     def __init__(self) -> None:
         self.seen: set[nn.Module] = set()
         self.needy: set[nn.Module] = set()
         self.is_learning = True
+        self.has_gap = self.is_outdated = False
+        # Where a weight has met a constant while everything was watched.
+        self._with_constants: set[Hashable] = set()
+        self._constants = WeakTensorKeyDictionary()
         self._innermost = _Innermost()
         # By id, the call that holds each tensor of data with no graph to show that it is data.
         # An id that has been reused only makes a module seem needy.
@@ -59,6 +76,7 @@ class ModuleCalls:
         """Forgets the calls that were left open. Returns whether one of them had activated."""
         call, self._innermost.call = self._innermost.call, None
         self._holders.clear()
+        self.has_gap = False
         while call is not None and not call.activated:
             call = call.caller
         return call is not None
@@ -78,6 +96,28 @@ class ModuleCalls:
         for tensor in tensors:
             if not tensor.requires_grad:
                 self._blame(self._holders.get(id(tensor)), lambda call: not call.is_open)
+
+    def note_constants(self, results: Iterable[Tensor], sources: Iterable[Tensor] = ()) -> None:
+        """These are constants beyond doubt, if the `sources` that they are computed from are."""
+        if all(map(self._constants.__contains__, sources)):
+            self._constants.update(dict.fromkeys(results))
+
+    def check_constants(self, use: Hashable, tensors: Iterable[Tensor]) -> None:
+        """Refuses a new `use` of a weight on `tensors` that may be data from an unwatched call.
+
+        Taken for a constant, such data could mix samples without a refusal.
+        """
+        call = self._innermost.call
+        place = use, call and call.module
+        if self.is_learning:
+            self._with_constants.add(place)
+        is_new = self.has_gap and place not in self._with_constants
+        if is_new and not all(map(self._constants.__contains__, tensors)):
+            self.is_outdated = True
+            raise FastDPError(
+                "A weight has met a tensor that may or may not be computed from the batch. "
+                f"{refusals.INTERCEPTION_WAS_OFF}"
+            )
 
     def _blame(self, call: Call | None, applies: Callable[[Call], bool]) -> None:
         while call is not None and applies(call):
