@@ -59,7 +59,7 @@ def _ghost_norms(
     return squares, dict(zip(widths, sums.split_with_sizes(list(widths.values()), 1), strict=True))
 
 
-def _resolved(layers: list[Any], marked: Tensor) -> tuple[Tensor, list[SampleGrad]]:
+def resolved(layers: list[Any], marked: Tensor) -> tuple[Tensor, list[SampleGrad]]:
     """`FactoredGrad.measured` for layers that share launches.
 
     A sample is formed in all or none of the layers that may have a mark.
@@ -97,7 +97,7 @@ def squared_norms(sample_grads: dict[Slot, SampleGrad], phases: Phases) -> Squar
         with phases.span(NORMS, slots):
             held = [sample_grads[slot] for slot in slots]
             marked, bias_grads = _ghost_norms(held, waiting)
-            norms, held = _resolved(held, marked)
+            norms, held = resolved(held, marked)
         squares.append((slots, norms))
         sample_grads.update(zip(slots, held, strict=True))
         sample_grads.update((slot, KeptGrad(grads)) for slot, grads in bias_grads.items())

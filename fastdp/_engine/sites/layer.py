@@ -121,6 +121,8 @@ class Site(torch.autograd.Function):
         receiver, rule, needed = receivers.get(ctx.channel), ctx.rule, ctx.needs_input_grad[3]
         # A linear layer's sample grads are just its input and these gradients, so they can wait.
         can_wait = type(rule) is LinearRule and grads is not None and not torch.is_grad_enabled()
+        # But at an odd width in 16 bits, they share a padded copy with the input gradient.
+        can_wait = can_wait and (grads.itemsize > 2 or grads.shape[-1] % 8 == 0)
         saved = ctx.saved_tensors if can_wait and receiver and ctx.layout else ()
         if receiver and saved and receiver.postpones(ctx, _finish, (grads, *saved)):
             input_grad = rule.input_grad(grads, saved[1]) if needed else None

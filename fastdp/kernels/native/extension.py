@@ -76,4 +76,4 @@ def describe() -> str:
     architectures = " ".join(f"sm_{name}" for name in _record["architectures"])
     cuda = f"CUDA for {architectures} and PTX" if architectures else "no CUDA"
     caches = " and ".join(str(size >> 10) for size in compiled.caches())
-    return f"C++ with {compiled.isa()} vectors, {threads}, caches of {caches} KiB; {cuda}"
+    return f"C++ with {compiled.isa()} vectors, caches of {caches} KiB, {threads}; {cuda}"
