@@ -122,13 +122,13 @@ class Pass(ABC):
             self._catch_up()
 
     def _backward(self) -> None:
-        try:
-            with self.phases.span(self.phase):
+        with self.phases.span(self.phase):
+            try:
                 self.objective.backward(self)
-        finally:
-            self._chains.close()
-        self._catch_up()
-        self._release(self._waiting)
+            finally:
+                self._chains.close()
+            self._catch_up()
+            self._release(self._waiting)
 
     def _wait(self, parameter: Tensor, sample_grad: SampleGrad) -> None:
         if id(parameter) not in self.objective.reached:
