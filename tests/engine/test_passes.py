@@ -32,6 +32,17 @@ def test_the_sum_does_not_depend_on_how_many_gather(clipping, schedule, monkeypa
         torch.testing.assert_close(other, sums[0], rtol=1e-11, atol=1e-13)
 
 
+@pytest.mark.parametrize("patience", [0, 1 << 30])
+def test_a_non_finite_sample_adds_to_no_later_group(patience, monkeypatch):
+    """Backward passes the layers from the last to the first, and only the middle one sees NaN."""
+    monkeypatch.setattr(objective, "_CPU_PATIENCE", patience)
+    layers = nn.ModuleList(nn.Linear(1, 1, bias=False) for _ in range(3))
+    model = Lambda(lambda m, x: sum(f(x[:, [n]]) for n, f in enumerate(m.layers)), layers=layers)
+    clipper = fastdp.Clipper(model, 100.0, clipping="per_layer")
+    clipper.backward(model(torch.tensor([[1.0, 1.0, 1.0], [2.0, torch.nan, 2.0]])))
+    assert flat_grad(model).tolist() == [1, 1, 3]
+
+
 def test_a_gradient_that_is_changed_while_its_layer_waits_is_refused():
     held = []
 
