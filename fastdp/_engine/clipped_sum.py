@@ -204,7 +204,7 @@ class ClippedSum:
 
     def total(self, slot: Slot) -> Tensor | None:
         """One parameter's sum in at least fp32, to be changed in place and then published."""
-        grad, held = slot.grad, self._unrounded.pop(slot, None) if self._unrounded else None
+        grad, held = slot.grad, self._unrounded.pop(slot, None)
         if grad is None:
             return None
         if grad.is_sparse:
@@ -233,8 +233,7 @@ class ClippedSum:
                 grad = slot.grad
                 assert grad is not None
             copies.append((slot, grad, total))
-        if copies:
-            _copy_all((grad, total) for _, grad, total in copies)
+        _copy_all((grad, total) for _, grad, total in copies)
         for slot, grad, total in copies:
             if total.dtype != grad.dtype and not final:
                 self._unrounded[slot] = total, GradStamp(grad)

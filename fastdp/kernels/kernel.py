@@ -3,6 +3,9 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+# Up to this many multiply-adds, a call costs more than its arithmetic.
+SMALL_WORK = 1 << 22
+
 
 def _anything(*args: Any) -> bool:
     return True

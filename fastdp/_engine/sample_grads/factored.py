@@ -14,7 +14,6 @@ from fastdp._engine.sample_grads.cancelling import FactoredGrad
 from fastdp._engine.sample_grads.routes import (
     GHOST,
     KEEP,
-    SMALL_LAYER,
     STREAM,
     Costs,
     choose_for_linear,
@@ -23,6 +22,7 @@ from fastdp._engine.sample_grads.routes import (
 )
 from fastdp.kernels import alignment
 from fastdp.kernels.geometry import ConvGeometry
+from fastdp.kernels.kernel import SMALL_WORK
 from fastdp.kernels.numerics import wide
 from fastdp.ops import conv, embedding, formed, linear, tensor_cores
 
@@ -123,7 +123,7 @@ class LinearGrad(OutputLayerGrad, FactoredGrad):
             self.shares_launches = self.route == GHOST and 0 not in (rows, d, p)
             return self
         self.route = wanted or choose_for_linear(rows, d, p, a.itemsize, can_keep)
-        is_small = 0 < samples * rows * d * p <= SMALL_LAYER
+        is_small = 0 < samples * rows * d * p <= SMALL_WORK
         if self.route == KEEP:
             return KeptGrad(linear.sample_grads_alone(a, g)) if is_small else self.kept()
         self.shares_launches = is_small and self.route == GHOST

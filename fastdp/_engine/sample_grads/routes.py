@@ -12,8 +12,6 @@ SLOW = "slow"
 # How much of T²(d+p) tensor cores do while memory moves one 16-bit value. It is an estimate for an
 # H100: Grams at 300 TFLOP/s, and 3 TB/s.
 _GRAM_WORK_PER_VALUE = 200
-# Up to this many multiply-adds for a batch's gradient, a call costs a layer more than its work.
-SMALL_LAYER = 1 << 22
 _REMEMBERED = 1024
 
 

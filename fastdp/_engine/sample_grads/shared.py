@@ -101,8 +101,6 @@ def merge(sample_grads: Sequence[SampleGrad], wanted: str | None) -> SampleGrad:
     for sample_grad in sample_grads:
         if isinstance(sample_grad, PartsGrad):
             return _merge_parts(sample_grads, sample_grad.shape, wanted)
-    if len(sample_grads) == 1:
-        return sample_grads[0].routed(wanted)
-    if any(isinstance(one, ragged.RaggedGrad) for one in sample_grads):
+    if len(sample_grads) > 1 and any(isinstance(one, ragged.RaggedGrad) for one in sample_grads):
         return ragged.merge(sample_grads, wanted)
     return joined.merge(sample_grads, wanted)

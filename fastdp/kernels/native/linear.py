@@ -36,10 +36,6 @@ def linear_ghost_norms(a: Tensor, g: Tensor) -> Tensor:
     return _ghost_norms([a], [g], new_floats(a, a.shape[0]))
 
 
-def accepts_grouped_ghost(activations: list[Tensor], output_grads: list[Tensor], _: object) -> bool:
-    return all(map(accepts_ghost, *layer_by_layer.of_each_form(activations, output_grads)))
-
-
 def grouped_ghost_norms(
     activations: list[Tensor], output_grads: list[Tensor], biases: list[bool]
 ) -> tuple[Tensor, Tensor]:

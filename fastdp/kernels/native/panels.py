@@ -3,11 +3,10 @@
 import torch
 from torch import Tensor
 
+from fastdp.kernels.kernel import SMALL_WORK
 from fastdp.kernels.native.arguments import DTYPES
 
-# Up to this many multiply-adds, the PyTorch calls cost more than the arithmetic.
-SMALL_WORK = 1 << 22
-# Beyond that, G must stay in the cache, and each thread needs a panel of columns to itself.
+# Beyond small work, G must stay in the cache, and each thread needs a panel of columns to itself.
 MAX_GRADIENT_SIZE, PANEL_COLUMNS = 1 << 20, 96
 
 

@@ -14,8 +14,7 @@ import torch
 from torch import Tensor
 
 from fastdp.kernels.geometry import ConvGeometry
-from fastdp.kernels.kernel import Kernel
-from fastdp.kernels.native.panels import SMALL_WORK
+from fastdp.kernels.kernel import SMALL_WORK, Kernel
 from fastdp.ops._tuning import synthetic
 
 # PyTorch must take less than this share of the time, so that noise rarely changes the choice.

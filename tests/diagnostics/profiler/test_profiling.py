@@ -36,7 +36,7 @@ class Time:
 def time(monkeypatch):
     time, run = Time(), backends.run
     # Layers that share a call share its time.
-    monkeypatch.setattr(factored, "SMALL_LAYER", 0)
+    monkeypatch.setattr(factored, "SMALL_WORK", 0)
     monkeypatch.setattr(clocks, "time", types.SimpleNamespace(perf_counter=lambda: time.now))
     monkeypatch.setattr(
         backends, "run", lambda name, *a: time.spend(KERNEL_SECONDS.get(name, 0)) or run(name, *a)
