@@ -7,10 +7,10 @@ from fastdp.ops.checks import zeros
 from fastdp.ops.library import launch, operator
 
 
-def backward(
+def _backward(
     kernel: str, x: Tensor, g: Tensor, weight: Tensor, axis: int, *settings: object
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Either op below, for x with three axes, of which `axis` is the weight's. This is internal."""
+    """For x with three axes, of which `axis` is the weight's."""
     shape, kind = x.shape, checks.kind_of(x)
     width = shape[axis]
     checks.dense("activations", x, x)
@@ -27,6 +27,15 @@ def backward(
         (x, g, weight, *settings),
         lambda: (x.new_zeros(shape), zeros(x, shape[0], width), zeros(x, shape[0], width)),
     )
+
+
+def row_backward(
+    x: Tensor, g: Tensor, weight: Tensor, eps: float, centred: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`row_norm_backward` without the dispatcher, which takes longer than a small kernel."""
+    checks.axes("activations", x, "B", "T", "d")
+    checks.positive("eps", eps, or_zero=True)
+    return _backward("row_norm_backward", x, g, weight, 2, eps, centred)
 
 
 @operator()
@@ -53,9 +62,7 @@ def row_norm_backward(
         >>> dw.tolist(), db.tolist()
         ([[-2.0, 4.0]], [[2.0, 4.0]])
     """
-    checks.axes("activations", activations, "B", "T", "d")
-    checks.positive("eps", eps, or_zero=True)
-    return backward("row_norm_backward", activations, output_grads, weight, 2, eps, centred)
+    return row_backward(activations, output_grads, weight, eps, centred)
 
 
 @operator()
@@ -88,4 +95,4 @@ def group_norm_backward(
     width = activations.shape[1]
     if groups < 1 or width % groups:
         raise ValueError(f"groups={groups} must divide the {width} channels")
-    return backward("group_norm_backward", activations, output_grads, weight, 1, groups, eps)
+    return _backward("group_norm_backward", activations, output_grads, weight, 1, groups, eps)

@@ -218,13 +218,8 @@ class RowNormRule(NamedTuple):
         axes = weight.dim()
         rows = _as_rows(x, axes)
         operands = rows, _as_rows(g, axes), weight.flatten() if axes > 1 else weight
-        if torch.compiler.is_compiling():
-            input_grad, *grads = ops.row_norm_backward(*operands, self.eps, self.centred)
-        else:
-            # The way through the dispatcher takes longer than a small kernel.
-            input_grad, *grads = normalization.backward(
-                "row_norm_backward", *operands, 2, self.eps, self.centred
-            )
+        run = ops.row_norm_backward if torch.compiler.is_compiling() else normalization.row_backward
+        input_grad, *grads = run(*operands, self.eps, self.centred)
         if axes > 1:
             grads = [one.view(x.shape[0], *weight.shape) for one in grads]
         input_grad = input_grad if rows is x else input_grad.reshape(x.shape)
