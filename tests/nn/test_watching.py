@@ -197,7 +197,16 @@ def stashing(function):
     return model, clipper
 
 
-@pytest.mark.parametrize("use", [lambda m, h: m.head(h), lambda m, h: m.scale * h])
+def by_way_of_a_constant(m, h):
+    copy = torch.zeros(h.shape, dtype=h.dtype)
+    copy[:].copy_(h)
+    return m.head(copy)
+
+
+USES = [lambda m, h: m.head(h), lambda m, h: m.scale * h, by_way_of_a_constant]
+
+
+@pytest.mark.parametrize("use", USES)
 def test_features_that_leave_a_quiet_module_later_cannot_mix_unseen(use):
     model, clipper = stashing(lambda m, h: use(m, h).mean(0))
     for cause in ("run the step again", "mixes samples", "mixes samples"):

@@ -6,12 +6,13 @@ could not be told without it. Any other is *quiet*: data goes in, and data alone
 
 import dataclasses
 import threading
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 
 from torch import Tensor, nn
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from fastdp._engine import refusals
+from fastdp._torch_compat.tensors import base_of
 from fastdp.errors import FastDPError
 
 
@@ -97,10 +98,17 @@ class ModuleCalls:
             if not tensor.requires_grad:
                 self._blame(self._holders.get(id(tensor)), lambda call: not call.is_open)
 
-    def note_constants(self, results: Iterable[Tensor], sources: Iterable[Tensor] = ()) -> None:
-        """These are constants beyond doubt, if the `sources` that they are computed from are."""
+    def note_constants(self, results: Iterable[Tensor], sources: Sequence[Tensor] = ()) -> None:
+        """These are constants beyond doubt, if the `sources` that they are computed from are.
+
+        If not, nor is the first source any longer, as the call may have written into it.
+        """
         if all(map(self._constants.__contains__, sources)):
             self._constants.update(dict.fromkeys(results))
+            return
+        for tensor in sources[0], base_of(sources[0]):
+            if tensor is not None:
+                self._constants.pop(tensor, None)
 
     def check_constants(self, use: Hashable, tensors: Iterable[Tensor]) -> None:
         """Refuses a new `use` of a weight on `tensors` that may be data from an unwatched call.
