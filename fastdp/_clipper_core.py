@@ -28,9 +28,11 @@ from fastdp._engine.objective import Objective
 from fastdp._engine.parameters import Member, Slot, Slots
 from fastdp._engine.phases import CHECKS, Phases
 from fastdp._engine.rows.assignment import RowAssigner
+from fastdp._engine.rows.declaration import check_owners
 from fastdp._engine.sample_grads.routes import ROUTES, STREAM
 from fastdp._engine.sites import autocast, contract
 from fastdp._engine.transfers import queued_to
+from fastdp._engine.units import UnitRows
 from fastdp._torch_compat import nodes, self_check
 from fastdp._torch_compat.runtime import without_subclass_functions
 from fastdp.errors import FastDPError
@@ -110,6 +112,8 @@ class ClipperCore:
 
     # False in a subclass whose `write` does not clip.
     clips = True
+    # How a scalar loss finds its samples.
+    scalar_objective: type[scalar_loss.ScalarObjective] = scalar_loss.ScalarObjective
 
     def __init__(self, model: nn.Module, settings: Settings) -> None:
         # The model is not changed until everything has been checked.
@@ -190,7 +194,7 @@ class ClipperCore:
             added = self._refreshed()
             if losses.requires_grad:
                 objective = Objective(losses, len(losses), self.clip_function.scale, self.slots)
-                self._run(objective, keep, added, action or self.write, owners)
+                self._run(objective, keep, added, action, owners)
             elif len(losses):
                 raise ValueError(
                     "losses do not require grad. Compute them from the model's trainable "
@@ -213,13 +217,14 @@ class ClipperCore:
             if not self.sum.is_attached:
                 return False
             added, batches = self._refreshed(), [call.batch for call in calls]
+            settings = self._loss_reduction, self.clip_function.scale, self.slots
             objective = scalar_loss.objective_of(
-                loss, batches, options, self._loss_reduction, self.clip_function.scale, self.slots
+                loss, batches, options, *settings, self.scalar_objective
             )
             if objective is not None:
                 if action is None and any(call.was_clipped for call in calls):
                     self._refuse_second_backward()
-                self._run(objective, None, added, action or self.write)
+                self._run(objective, None, added, action)
                 for call in calls:
                     call.was_clipped |= action is None and self.clips
             return objective is not None
@@ -233,7 +238,7 @@ class ClipperCore:
         objective: Objective,
         keep: Tensor | None,
         added: list[Slot],
-        action: Action,
+        action: Action | None,
         owners: Tensor | None = None,
     ) -> None:
         self_check.check_backward_engine()
@@ -253,9 +258,18 @@ class ClipperCore:
         try:
             sample_mask = _combined([keep, *self.sum.hooks.sample_mask()], objective)
             self.sum.check()
+            # The diagnostics look at any batch, which need not be the loader's.
+            units = (
+                None
+                if action
+                else next(filter(None, self.sum.hooks.units(objective.records)), None)
+            )
             with torch.no_grad(), backends.one_request():
+                if units is not None:
+                    sample_mask, owners = self._join_units(objective, units, sample_mask, owners)
                 rows = self._assigner.assign_rows(objective, owners)
-                action(PreparedBackward(rows, self.clip_function, self.sum, sample_mask))
+                parts = self.clip_function, self.sum, sample_mask, units and units.part
+                (action or self.write)(PreparedBackward(rows, *parts))
         except FastDPError:
             # Perhaps the model has begun to do something that only interception can follow.
             attachment.watch.widen()
@@ -264,9 +278,23 @@ class ClipperCore:
             autocast.forget()
             if objective.streams is not None:
                 objective.streams.give_back()
-        is_telling = objective.samples > 1 and not self._extras
+        is_telling = objective.records > 1 and not self._extras
         if is_telling and attachment.watch.is_learning and not attachment.was_compiled:
             attachment.watch.narrow()
+
+    def _join_units(
+        self, objective: Objective, units: UnitRows, mask: Tensor | None, owners: Tensor | None
+    ) -> tuple[Tensor | None, Tensor | None]:
+        """Makes units the samples. Returns the mask and the owners, in terms of them."""
+        if isinstance(objective, scalar_loss.ScalarObjective):
+            self._assigner.assign_rows(objective)  # Only records show that its terms are theirs.
+        if mask is not None:
+            units, mask = units.without(mask)
+        if owners is not None:
+            check_owners(owners, objective.records)
+            owners = units.of_rows(owners)
+        objective.join_units(units, average=self._loss_reduction == "mean")
+        return mask, owners
 
     def _refuse_second_backward(self) -> None:
         if not all(slot.is_cleared() for slot in self.slots):
@@ -316,7 +344,7 @@ class ClipperCore:
         if not torch.compiler.is_compiling() and torch.is_grad_enabled() and self.sum.is_attached:
             inputs, outputs = tensors_in(*args, *kwargs.values()), tensors_in(output)
             input_marks.mark_lone_input(inputs)
-            batch = scalar_loss.batch_of(inputs, outputs)
+            batch = self.scalar_objective.batch_of(inputs, outputs)
             run = self._attachment.interceptor.run_in_loss
             last = max((nodes.creation_order(x.grad_fn) for x in outputs if x.grad_fn), default=-1)
             call = ForwardCall(batch, self.scalar_backward, run, self._broadcasts, last)

@@ -33,6 +33,7 @@ class _Report(NamedTuple):
     sample_rate: float = 0
     records: float = 0
     order: float = 0
+    units: float = 0
     budget: float = 0
     accounted_steps: float = 0
     steps: float = 0
@@ -56,6 +57,7 @@ _DISAGREEMENTS = {
         "records, or hold them in different orders, so a record could be drawn twice. Give every "
         "rank the same records in the same order: split and shuffle with one seed on all of them."
     ),
+    "units": f"values of privacy_unit or max_records_per_unit. {_SAME_SETTINGS}",
     "budget": f"privacy budgets. {_SAME_SETTINGS}",
     "accounted_steps": f"numbers of accounted steps: {{}}. {_SAME_CHECKPOINT}",
     "steps": f"numbers of steps behind them: {{}}. {_SAME_CHECKPOINT}",

@@ -13,9 +13,12 @@ from fastdp._engine.non_finite import CompleteSinglePass, GradientPass, ShowingN
 from fastdp._engine.parameters import Slot
 from fastdp._engine.phases import SUMS
 from fastdp._engine.rows.assignment import AssignedRows
+from fastdp._engine.sample_grads.base import KeptGrad, SampleGrad
 from fastdp._engine.sample_grads.list_ops import Squares
 from fastdp._engine.schedules import Clipping
+from fastdp._engine.units import PartOfUnit
 from fastdp._torch_compat.runtime import below_autograd
+from fastdp.kernels.numerics import wide
 
 
 class Measured(NamedTuple):
@@ -39,18 +42,40 @@ class PreparedBackward:
         clip_function: ClipFunction,
         clipped: ClippedSum,
         sample_mask: Tensor | None,
+        part: PartOfUnit | None = None,
     ) -> None:
-        self.samples = rows.objective.samples
+        self.samples, self._part = rows.objective.samples, part
         self._rows, self._clip_function, self._sum = rows, clip_function, clipped
         self._sample_mask = sample_mask
         self._clipping = Clipping(rows, clip_function, clipped, sample_mask, [])
 
     def clip(self, schedule: Callable[[Clipping], Tensor]) -> Measured:
         """Adds the clipped gradients to the sum."""
-        norms = schedule(self._clipping)
+        if self._part is None:
+            norms, mask = schedule(self._clipping), self._sample_mask
+        else:
+            norms, mask = self._add_part_of_unit(self._part), None
         self._finish_writing()
-        self._sum.hooks.after_writing(norms, self._sample_mask)
-        return Measured(norms, self._clipping.squares, self._sample_mask, self._clip_function.bound)
+        self._sum.hooks.after_writing(norms, mask)
+        return Measured(norms, self._clipping.squares, mask, self._clip_function.bound)
+
+    def _add_part_of_unit(self, part: PartOfUnit) -> Tensor:
+        """Adds to the unit's own gradient, which its last part clips. Until then, no norm is known."""
+        objective, held = self._rows.objective, part.held
+        grads = GradientPass(self._rows, self._sum.phases, set(objective.reached.values()), 1).run()
+        self._sum.begin_batch(objective.records)
+        with below_autograd(), self._sum.writing():
+            while grads:
+                slot, grad = grads.popitem()  # Any second sample is padding.
+                held[slot] = held[slot].add_(grad[:1]) if slot in held else grad[:1].contiguous()
+            if not (part.is_last and held):
+                return objective.root.new_zeros(0, dtype=wide(objective.root.dtype))
+            whole: dict[Slot, SampleGrad] = {slot: KeptGrad(held.pop(slot)) for slot in list(held)}
+            clipping = self._clipping._replace(sample_mask=None)
+            squares = clipping.measure_each(whole)
+            factors, norms = clipping.factors_by_slot(squares, clipping.groups(whole))
+            self._sum.add(whole, factors)
+        return norms
 
     def add_unclipped(self, *, average: bool) -> Measured:
         """Adds the ordinary gradient of the mean or the sum of the losses, and takes the norms."""

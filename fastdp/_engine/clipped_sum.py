@@ -83,6 +83,10 @@ class ClippedSum:
         return max(self._largest_bound, self._clip_function.bound)
 
     @property
+    def clipping(self) -> str:
+        return self._clip_function.kind
+
+    @property
     def has_adaptive_bound(self) -> bool:
         return self._clip_function.kind == ADAPTIVE
 
@@ -172,10 +176,10 @@ class ClippedSum:
 
     # For the backward pass.
 
-    def begin_batch(self, samples: int) -> None:
+    def begin_batch(self, records: int) -> None:
         """Call it before a batch adds anything. A hook may refuse the batch."""
         self.is_being_applied = False  # Ctrl-C can leave it set.
-        self.hooks.before_writing(samples)
+        self.hooks.before_writing(records)
         self.is_unreleased = True
         if not self._has_optimizer and self._is_empty():
             self._largest_bound = 0.0  # Such as that of a trial run, which has been cleared.

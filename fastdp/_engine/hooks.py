@@ -8,6 +8,8 @@ from typing import Any, Generic, ParamSpec, TypeVar
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
+from fastdp._engine.units import UnitRows
+
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
@@ -47,7 +49,9 @@ class BackwardHooks:
     def __init__(self) -> None:
         # Returns a bool `[B]` that is False for padding, or None. All such masks apply.
         self.sample_mask: Hooks[[], Tensor | None] = Hooks()
-        # Is given B before anything is written, and may raise to refuse the call.
+        # Is given the number of losses, and returns their units if those have several records.
+        self.units: Hooks[[int], UnitRows | None] = Hooks()
+        # Is given that number before anything is written, and may raise to refuse the call.
         self.before_writing: Hooks[[int], None] = Hooks()
         # Is given sample grads by parameter, and their `Factors`, as they are added.
         self.adding: Hooks[[dict[Any, Any], Any], None] = Hooks()

@@ -6,7 +6,7 @@ one sample's gradient depend on the others.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -28,6 +28,18 @@ def refusal(cause: str) -> FastDPError:
     )
 
 
+class Split(NamedTuple):
+    """How a loss's terms are split into the samples."""
+
+    samples: int
+    # How many elements of a term in a row are one sample's, or None if that cannot be told.
+    run_length: Callable[[Edge, Sequence[int]], int | None]
+
+    def runs_of(self, node: Any) -> list[int | None]:
+        terms = [edge for edge in node.next_functions if edge[0] is not None]
+        return list(map(self.run_length, terms, input_shapes(node)))
+
+
 def input_shapes(node: Any) -> list[tuple[int, ...]]:
     edges = node.next_functions
     return [tuple(nodes.outputs_of(child)[i].shape) for child, i in edges if child is not None]
@@ -42,20 +54,23 @@ def _is_python_number(operand: Any) -> bool:
     return operand.dtype in (torch.float64, torch.int64) and promoted == narrow
 
 
-def _valid_tokens(node: Any, samples: int) -> int | None:
+def _valid_tokens(node: Any, split: Split) -> int | None:
     """How many targets of a cross-entropy count, if each sample has equally many."""
     target, _, ignore_index = nodes.nll_arguments(node)
-    counts = (target != ignore_index).reshape(samples, -1).sum(1).tolist()
+    shape, run = input_shapes(node)[0], split.runs_of(node)[0] or 0
+    # The targets lack the axis of the classes, which is the second.
+    run = run // shape[1] if run >= math.prod(shape[1:]) else run
+    counts = (target != ignore_index).reshape(-1, split.samples, run).sum((0, 2)).tolist()
     return sum(counts) if min(counts) == max(counts) else None
 
 
-def _checked_mean_divisor(node: Any, samples: int) -> int | None:
+def _checked_mean_divisor(node: Any, split: Split) -> int | None:
     """A cross-entropy's divisor, which must not depend on the data. None for any other mean."""
     if nodes.operation(node) not in nodes.NLL_LOSSES:
         return None
     if nodes.nll_arguments(node)[1] is not None:
         raise refusal("it is divided by the batch's total class weight, which depends on the data")
-    if (tokens := _valid_tokens(node, samples)) is None:
+    if (tokens := _valid_tokens(node, split)) is None:
         raise refusal(
             "it is averaged over the batch's valid tokens (ignore_index), a count that depends on "
             "the data"
@@ -118,7 +133,7 @@ def terms_of_mean(node: Any) -> int:
 
 
 def _check_reduction(
-    node: Any, quotients: Quotients, samples: int, loss_reduction: str
+    node: Any, quotients: Quotients, split: Split, loss_reduction: str
 ) -> dict[Any, float | None]:
     """Refuses a node that is not the mean or sum over samples that `loss_reduction` says.
 
@@ -127,22 +142,24 @@ def _check_reduction(
     kind = nodes.reduction_of(node)
     if kind is None:
         raise refusal(f"{nodes.operation(node)} reduces it to a scalar, and not a mean or a sum")
-    shapes = input_shapes(node)
-    if any(not shape or shape[0] % samples for shape in shapes):
+    samples, shapes, runs = split.samples, input_shapes(node), split.runs_of(node)
+    if None in runs:
         raise refusal(
             f"it reduces terms of shape {shapes} that do not split into {samples} samples"
         )
     _check_rows_not_picked(node, shapes[0][0])
     counting: dict[Any, float | None] = {}
     if kind == "mean":
-        counting[node] = _checked_mean_divisor(node, samples)
+        counting[node] = _checked_mean_divisor(node, split)
     else:
         # A sum that is divided by the number of its samples or terms is a mean. A tensor may be a
         # count of valid terms, which will do only if each sample has as many.
         shape, terms = shapes[0], math.prod(shapes[0])
-        counts = {samples, shape[0], terms, math.prod(shape[:1] + shape[2:])}
+        counts = {samples, terms}
+        if (runs[0] or 0) >= math.prod(shape[1:]):  # The samples lie along the first axis.
+            counts |= {shape[0], math.prod(shape[:1] + shape[2:])}
         is_nll = quotients and nodes.operation(node) in nodes.NLL_LOSSES
-        valid = {_valid_tokens(node, samples) if is_nll else terms}
+        valid = {_valid_tokens(node, split) if is_nll else terms}
         for i, (quotient, divisor) in reversed(list(enumerate(quotients))):
             count = float(divisor)
             if count in (counts | valid if _is_python_number(divisor) else valid):
@@ -221,7 +238,7 @@ def _is_stack_of_scalars(edge: Edge) -> bool:
     return is_join and all(math.prod(shape) == 1 for shape in input_shapes(edge[0]))
 
 
-def find_terms(loss: Tensor, samples: int, loss_reduction: str, *, opens_stacks: bool) -> Terms:
+def find_terms(loss: Tensor, split: Split, loss_reduction: str, *, opens_stacks: bool) -> Terms:
     """Returns the parts of the loss, after checking each.
 
     With `opens_stacks`, a stack of scalars holds terms of the whole batch, and else one a sample.
@@ -251,7 +268,7 @@ def find_terms(loss: Tensor, samples: int, loss_reduction: str, *, opens_stacks:
             found.closed_stacks.add(edges[0][0])
             adds_stack = False
         if not adds_stack and any(math.prod(shape) != 1 for shape in input_shapes(node)):
-            counting = _check_reduction(node, quotients, samples, loss_reduction)
+            counting = _check_reduction(node, quotients, split, loss_reduction)
             found.counting.update(counting)
             constants.update(one.node for one in quotients if one.node not in counting)
             found.reductions.add(node)

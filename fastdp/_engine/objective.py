@@ -1,6 +1,7 @@
 """The losses of one batch, as something that can be differentiated for any choice of samples."""
 
 import contextlib
+import math
 from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
@@ -11,6 +12,8 @@ from fastdp._engine import graph, input_marks, overwrites, refusals
 from fastdp._engine.parameters import Slot, Slots
 from fastdp._engine.sites import contract
 from fastdp._engine.streams import CallerStreams, OnCallerStreams
+from fastdp._engine.transfers import queued_to
+from fastdp._engine.units import UnitRows
 from fastdp._torch_compat.runtime import run_backward
 from fastdp.errors import FastDPError
 
@@ -22,6 +25,7 @@ class Objective:
     """The losses of one batch, with a survey of their graph.
 
     The sum of `root`, times `seed`, is the sum of the samples' losses times the loss scale.
+    There is one loss for each of `records`. Each is a sample, until `join_units`.
     """
 
     # Entered around each pass, for the forward code that a checkpoint runs again.
@@ -32,9 +36,15 @@ class Objective:
     retains_graph = False
     # Added to a refusal of mixing, if that may have another cause.
     mixing_hint = ""
+    # Whether each term is batch-first with the samples in order, so that a proof may be reused.
+    is_regular = True
+    # The sample of each record, and the record's weight in it.
+    unit_of: Tensor | None = None
+    _weights: Tensor | None = None
 
     def __init__(self, root: Tensor, samples: int, seed: float, slots: Slots) -> None:
         self.root, self.samples, self.seed, self._channel = root, samples, seed, slots.channel
+        self.records = samples
         # What the backward pass starts from. A subclass may bring in a part of `seed` later.
         self.root_seed = seed
         self.survey = graph.survey(root)
@@ -49,6 +59,11 @@ class Objective:
         # How many bytes of sample grads a pass may let gather before it uses them.
         self.patience = _CPU_PATIENCE if root.is_cpu else _ACCELERATOR_PATIENCE
         self.streams = CallerStreams.of(tensor.device for tensor in (root, *self.survey.leaves))
+
+    def join_units(self, units: UnitRows, *, average: bool) -> None:
+        """Makes each unit one sample, whose loss is the mean or the sum of its records'."""
+        self.samples, self.unit_of, self.is_regular = units.samples, units.unit_of, False
+        self._weights = 1 / units.sizes.double() if average else None
 
     def slot(self, parameter: Tensor) -> Slot:
         """The slot of a parameter that a site has used."""
@@ -82,14 +97,19 @@ class Objective:
 
     def shared_out(self, grad: Tensor) -> Tensor:
         """Each sample's equal share `[B]` of the gradient at one of `common_terms`."""
-        return (grad / round(self.samples * self.root_seed / self.seed)).expand(self.samples)
+        share = grad / round(self.records * self.root_seed / self.seed)
+        if self.unit_of is None or self._weights is None:
+            return share.expand(self.samples)
+        weights = queued_to(self._weights.to(grad.dtype), grad.device)
+        unit_of = queued_to(self.unit_of, grad.device)
+        return share * weights.new_zeros(self.samples).index_add_(0, unit_of, weights)
 
     def check_leaves(self, known_inputs: Collection[Hashable]) -> None:
         """Refuses a trainable tensor that is neither the model's nor sample data."""
         for leaf in self.survey.leaves:
             if id(leaf) in self.reached:
                 continue
-            is_input = leaf.shape[:1] == (self.samples,) and not isinstance(
+            is_input = leaf.shape[:1] == (self.records,) and not isinstance(
                 leaf, torch.nn.Parameter
             )
             is_activation = input_marks.is_activation(leaf)
@@ -107,13 +127,35 @@ class Objective:
         """The batch-first tensors whose elements are added up, each for one sample's loss."""
         return [(self.root.grad_fn, self.root.output_nr)]
 
+    def run_length(self, term: graph.Edge, shape: Sequence[int]) -> int:
+        """How many of a term's elements in a row, in row-major order, are one record's."""
+        return math.prod(shape) // self.records
+
     def non_finite_losses(self) -> Tensor | None:
         """Bool `[B]` on the host, or None if all losses are finite. It waits for the device."""
         found = ~self.root.detach().isfinite().flatten().cpu()
-        return found if len(found) == self.samples and found.any() else None
+        if len(found) != self.records or not found.any():
+            return None
+        if self.unit_of is None:
+            return found
+        return torch.bincount(self.unit_of.cpu()[found], minlength=self.samples) > 0
 
     def check_anchor(self, anchored: set[Hashable]) -> None:
         """Lets a subclass check the layouts against the model's input. It may add to `anchored`."""
+
+    def _factors(self, only: Tensor | None) -> Tensor | None:
+        """What a pass multiplies each record's loss by, or None for one throughout."""
+        if only is not None and self.unit_of is not None:
+            only = only[self.unit_of.to(only.device)]
+        if only is None or self._weights is None:
+            return self._weights if only is None else only
+        return self._weights * only
+
+    def _seeds(self, only: Tensor | None) -> Tensor:
+        seeds = torch.full_like(self.root, self.root_seed)
+        if (factors := self._factors(only)) is None:
+            return seeds
+        return seeds * queued_to(factors.to(seeds.dtype), seeds.device).view_as(seeds)
 
     def backward(
         self,
@@ -123,9 +165,7 @@ class Objective:
         leaves: Sequence[Tensor] | None = None,
     ) -> None:
         """Runs one pass, for the samples that are True in `only`, as far as `leaves` need."""
-        seeds = torch.full_like(self.root, self.root_seed)
-        if only is not None:
-            seeds = seeds * only.to(seeds.device).view_as(seeds)
+        seeds = self._seeds(only)
         inputs = tuple(self.survey.leaves if leaves is None else leaves)
         if self.streams is not None:
             receiver = OnCallerStreams(receiver, self.streams)

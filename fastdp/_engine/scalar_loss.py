@@ -8,13 +8,14 @@ from torch import Tensor
 
 from fastdp._engine import exact_means, graph
 from fastdp._engine.input_marks import is_broadcast
-from fastdp._engine.loss_terms import Terms, find_terms, input_shapes, refusal, terms_of_mean
+from fastdp._engine.loss_terms import Split, Terms, find_terms, input_shapes, refusal, terms_of_mean
 from fastdp._engine.objective import Objective
 from fastdp._engine.parameters import Slots
 from fastdp._engine.rows.layouts import SILENT, Regular
 from fastdp._engine.rows.proof import Proof
 from fastdp._engine.rows.tally import Tally
 from fastdp._engine.sites import contract
+from fastdp._engine.transfers import queued_to
 from fastdp._torch_compat import nodes, saved_values
 from fastdp._torch_compat.tensors import base_of
 from fastdp.errors import FastDPError
@@ -51,7 +52,7 @@ def batch_of(inputs: list[Tensor], outputs: list[Tensor]) -> Batch:
     return Batch(first.shape[0], first.is_contiguous(), (id(base), int(first.storage_offset())))
 
 
-def _outermost_axis(site: Any) -> int | None:
+def outermost_axis(site: Any) -> int | None:
     """The axis of a layer's input with the largest stride, where a transposed batch has samples."""
     saved = saved_values.function_tensors(site) if site.first_weight else []
     strides = saved[0].stride()[: site.row_axes] if saved else ()
@@ -66,6 +67,7 @@ class ScalarObjective(Objective):
     is_stored_by_sample = False
     # In 16 bits: the nodes that average over samples, with hooks that leave the samples out.
     _undoing: Sequence[tuple[Any, Callable[..., Any]]] = ()
+    batch_of = staticmethod(batch_of)
 
     def find_terms(self, loss_reduction: str, calls: int) -> None:
         """Finds the reductions over samples, or refuses the loss of that many forward calls."""
@@ -77,9 +79,14 @@ class ScalarObjective(Objective):
                 share = (terms_of_mean(node) if count is None else count) / self.samples
                 self._undoing.append((node, exact_means.dividing_by(share, node)))
 
+    def run_length_or_none(self, term: graph.Edge, shape: Sequence[int]) -> int | None:
+        """`run_length`, if the term can be split into the records."""
+        return self.run_length(term, shape) if shape and not shape[0] % self.records else None
+
     def _terms_of(self, loss_reduction: str, calls: int) -> Terms:
         def find(*, opens_stacks: bool) -> Terms:
-            terms = find_terms(self.root, self.samples, loss_reduction, opens_stacks=opens_stacks)
+            split = Split(self.records, self.run_length_or_none)
+            terms = find_terms(self.root, split, loss_reduction, opens_stacks=opens_stacks)
             self.reductions, self.common_terms = terms.reductions, terms.common
             return terms
 
@@ -124,6 +131,8 @@ class ScalarObjective(Objective):
 
         The layouts follow from that assumption, so on their own they would only echo it.
         """
+        if self.unit_of is not None:
+            return  # It was checked with each record as a sample.
         sites = (site for site in self.survey.sites if site not in self.common_terms)
         live = [site for site in sites if site.on_data and site.layout is not SILENT]
         first = min(live, key=nodes.creation_order, default=None)
@@ -143,12 +152,33 @@ class ScalarObjective(Objective):
         if site.layout.axis == 0:
             if not self.is_stored_by_sample or self.samples not in site.shape[1 : site.row_axes]:
                 return True
-            outermost = _outermost_axis(site)
+            outermost = outermost_axis(site)
             return not outermost or site.shape[outermost] != self.samples
         key = graph.fingerprint(self.survey)
         if site.shape[0] != self.samples:
             anchored.add(key)
-        return key in anchored or _outermost_axis(site) == site.layout.axis
+        return key in anchored or outermost_axis(site) == site.layout.axis
+
+    def _seeds(self, only: Tensor | None) -> Tensor:
+        # One record has no reduction that would tell it from others.
+        return (
+            super()._seeds(only)
+            if self.records == 1
+            else torch.full_like(self.root, self.root_seed)
+        )
+
+    def _scaling(self, node: Any, factors: Tensor) -> Callable[..., Any]:
+        """A hook for a reduction, which multiplies the gradient of each record's terms."""
+
+        def scaled(term: graph.Edge, grad: Tensor) -> Tensor:
+            by_record = grad.reshape(-1, self.records, self.run_length(term, grad.shape))
+            column = queued_to(factors.to(grad.dtype), grad.device)[:, None]
+            return (by_record * column).view(grad.shape)
+
+        return lambda grads, _: tuple(
+            grad if grad is None or not grad.numel() else scaled(term, grad)
+            for term, grad in zip(node.next_functions, grads, strict=True)
+        )
 
     def backward(
         self,
@@ -157,20 +187,11 @@ class ScalarObjective(Objective):
         only: Tensor | None = None,
         leaves: Sequence[Tensor] | None = None,
     ) -> None:
-        def switch_off(grads: tuple[Tensor | None, ...], _: Any) -> tuple[Tensor | None, ...]:
-            assert only is not None
-            return tuple(
-                None
-                if grad is None
-                else (grad.reshape(len(only), -1) * only.to(grad.device)[:, None]).view(grad.shape)
-                for grad in grads
-            )
-
         hooks = [node.register_hook(hook) for node, hook in self._undoing]
-        if only is not None:
-            hooks += [node.register_hook(switch_off) for node in self.reductions]
+        if (factors := self._factors(only)) is not None:
+            hooks += [node.register_hook(self._scaling(node, factors)) for node in self.reductions]
         try:
-            super().backward(receiver, leaves=leaves)
+            super().backward(receiver, only=only, leaves=leaves)
         finally:
             for hook in hooks:
                 hook.remove()
@@ -183,6 +204,7 @@ def objective_of(
     loss_reduction: str,
     loss_scale: float,
     slots: Slots,
+    kind: type[ScalarObjective],
 ) -> ScalarObjective | None:
     """Checks `loss.backward(**options)`. Returns None if it reaches no parameter in `slots`.
 
@@ -190,7 +212,7 @@ def objective_of(
     """
     samples, *other_sizes = {batch.samples for batch in batches}
     seed = loss_scale * (max(samples or 1, 1) if loss_reduction == "mean" else 1)
-    objective = ScalarObjective(loss, samples or 0, seed, slots)
+    objective = kind(loss, samples or 0, seed, slots)
     if not objective.reached:
         return None
     objective.is_stored_by_sample = all(batch.is_contiguous for batch in batches)
@@ -199,7 +221,7 @@ def objective_of(
         if value is not None and value is not False and option != "retain_graph":
             raise refusal(f"it was given {option}")
     if samples is None or other_sizes or loss.numel() != 1:
-        raise refusal("it is not a scalar over one batch, the first axis of the model's input")
+        raise refusal("it is not a scalar over one batch, the samples' axis of the model's input")
     if samples > 1:
         objective.find_terms(loss_reduction, len(batches))
     parts = {batch.part for batch in batches if batch.part is not None and samples}

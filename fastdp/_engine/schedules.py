@@ -1,6 +1,7 @@
 """The orders in which passes take norms and add clipped sums. Each returns the norms `[B]`."""
 
 import itertools
+from collections.abc import Iterable
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -78,9 +79,23 @@ class Clipping(NamedTuple):
         mask = self.sample_mask
         return factors if mask is None else torch.where(mask.to(factors.device), factors, 0)
 
-    def groups(self) -> dict[Group, list[Slot]]:
-        """The parameters that the losses reach, by the group that they are clipped with."""
-        reached = self.rows.objective.reached.values()
+    def factors_by_slot(
+        self, squares: dict[Slot, Tensor], groups: dict[Group, list[Slot]]
+    ) -> tuple[dict[Slot, Tensor], Tensor]:
+        """Returns each parameter's factors and the norms, given the squares of all parameters."""
+        found = {
+            group: self.factors([squares[slot] for slot in slots if slot in squares], group)
+            for group, slots in groups.items()
+        }
+        norms = self.over_groups([norms for _, norms in found.values()])
+        factors: dict[Slot, Tensor] = {}
+        for group, slots in groups.items():
+            factors |= dict.fromkeys(slots, torch.where(norms.isfinite(), found[group][0], 0))
+        return factors, norms
+
+    def groups(self, slots: Iterable[Slot] | None = None) -> dict[Group, list[Slot]]:
+        """Parameters by the group that they are clipped with. By default, all that are reached."""
+        reached = self.rows.objective.reached.values() if slots is None else slots
         if self.function.kind != PER_LAYER:
             return {WHOLE: list(reached)}
         group_of, found = self.function.groups(self.sum.slots), dict[Group, list[Slot]]()
@@ -108,7 +123,7 @@ def one_pass(clipping: Clipping) -> Tensor:
     sample_grads = passes.SinglePass(rows, clipped.phases).run()
     with below_autograd():
         factors, norms = clipping.factors(clipping.measure(sample_grads))
-        clipped.begin_batch(rows.objective.samples)
+        clipped.begin_batch(rows.objective.records)
         with clipped.writing(), clipped.phases.span(SUMS):
             clipped.add(sample_grads, factors)
     return norms
@@ -119,16 +134,8 @@ def two_pass(clipping: Clipping) -> Tensor:
     rows, clipped = clipping.rows, clipping.sum
     groups, squares = clipping.groups(), passes.NormPass(rows, clipped.phases).run()
     clipping.squares.extend(([slot], part) for slot, part in squares.items())
-    found = {
-        group: clipping.factors([squares[slot] for slot in slots if slot in squares], group)
-        for group, slots in groups.items()
-    }
-    norms = clipping.over_groups([norms for _, norms in found.values()])
-    factors: dict[Slot, Tensor] = {}
-    for group, slots in groups.items():
-        own = found[group][0]
-        factors |= dict.fromkeys(slots, torch.where(norms.isfinite(), own, 0))
-    clipped.begin_batch(rows.objective.samples)
+    factors, norms = clipping.factors_by_slot(squares, groups)
+    clipped.begin_batch(rows.objective.records)
     with clipped.writing():
         passes.SumPass(rows, clipped, factors, squares).run()
     return norms
@@ -156,7 +163,7 @@ class GroupPass(passes.HoldingPass):
         return arrived
 
     def run(self) -> Tensor:
-        self._clipping.sum.begin_batch(self.objective.samples)
+        self._clipping.sum.begin_batch(self.objective.records)
         with self._clipping.sum.writing():
             self._backward()
             self._clip(list(self._groups))

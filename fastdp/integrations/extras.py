@@ -5,7 +5,7 @@ import importlib.util
 import re
 
 # The lower bounds of the extras in pyproject.toml.
-OLDEST = {"transformers": "5.27", "accelerate": "1.16", "lightning": "2.6"}
+OLDEST = {"transformers": "5.27", "accelerate": "1.16", "trl": "1.21", "lightning": "2.6"}
 
 
 def _release(version: str) -> tuple[int, ...]:

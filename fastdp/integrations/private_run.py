@@ -9,7 +9,8 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from fastdp._engine.clip_functions import ADAPTIVE, Bounds
+from fastdp._engine.clip_functions import ADAPTIVE, FLAT, Bounds
+from fastdp._torch_compat.fsdp import sharded_modules
 from fastdp.clipper import Clipper
 from fastdp.errors import FastDPError
 from fastdp.integrations.trainer_loader import PartLoader
@@ -17,6 +18,8 @@ from fastdp.ops.checks import positive
 from fastdp.privacy.accountant import Accountant, probability
 from fastdp.privacy.adaptive import AdaptiveBound
 from fastdp.privacy.optimizer import DPOptimizer, checked_inner
+from fastdp.privacy.statement import PrivacyStatement, warn_of_large_delta
+from fastdp.privacy.units import PrivacyUnit, Units, check_cap
 
 _STATE_VERSION = 1
 
@@ -35,7 +38,11 @@ class PrivateRun:
         accountant: str,
         adaptive: AdaptiveBound | None,
         clipper_options: Mapping[str, Any] | None,
+        privacy_unit: PrivacyUnit | None,
+        max_records_per_unit: int | None,
     ) -> None:
+        check_cap(privacy_unit, max_records_per_unit)
+        self._unit = privacy_unit, max_records_per_unit
         if (target_epsilon is None) == (noise_multiplier is None):
             raise ValueError("Give either target_epsilon or noise_multiplier, and not both")
         self.delta, budget = probability("target_delta", target_delta), None
@@ -78,6 +85,12 @@ class PrivateRun:
             raise FastDPError("A training step came while private training was not set up")
         return self.optimizer.clipper
 
+    def units_of(self, dataset: Any) -> Units | None:
+        return Units.of(dataset, *self._unit)
+
+    def statement(self, *packages: str) -> PrivacyStatement:
+        return PrivacyStatement.of(self.accountant, self.delta, packages)
+
     def start(
         self,
         model: nn.Module,
@@ -98,7 +111,10 @@ class PrivateRun:
                 "accounted, so the checkpoint is not from private training and its ε is unknown. "
                 "To start from weights that are public, load them into the model instead."
             )
+        warn_of_large_delta(self.delta, loader.units)
         noise = self._noise_for(loader.draws.sample_rate, steps_planned - steps_done)
+        if sharded_modules(model) and self._options.get("clipping", FLAT) == FLAT:
+            clipper_defaults["schedule"] = "two_pass"
         clipper = Clipper(model, self._max_grad_norm, **{**clipper_defaults, **self._options})
         try:
             if self._adapted_bound is not None and self._adapts:

@@ -10,8 +10,13 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 
 from fastdp.diagnostics.verify.collation import widths
 from fastdp.errors import FastDPError
+from fastdp.privacy.draws import Draw, spans
 from fastdp.privacy.loader import PoissonLoader
-from fastdp.privacy.sampling import split_evenly
+from fastdp.privacy.records import count_records
+from fastdp.privacy.units import Units
+
+# From a draw's number in the epoch and the draw, the ends of its physical batches.
+Split = Callable[[int, Draw], list[int]]
 
 
 class Part(NamedTuple):
@@ -37,15 +42,17 @@ class Part(NamedTuple):
 class _PartSampler(Sampler[list[int]]):
     """Splits draws, and notes each part. It runs in the training process, and in order."""
 
-    def __init__(self, draws: Any, parts: Callable[[int, int], int]) -> None:
-        self._draws, self._parts = draws, parts
+    def __init__(self, draws: Any, split: Split) -> None:
+        self._draws, self._split = draws, split
         self.waiting: deque[Part] = deque()
 
     def __iter__(self) -> Iterator[list[int]]:
         waiting = self.waiting
         for number, draw in enumerate(self._draws):
-            for indices, is_last in split_evenly(draw, self._parts(number, len(draw))):
-                waiting.append(Part(indices, len(draw), is_last))
+            parts = spans(self._split(number, self._draws.with_bounds(draw)))
+            for place, (start, stop) in enumerate(parts, 1):
+                indices = draw[start:stop]
+                waiting.append(Part(indices, len(draw), place == len(parts)))
                 # Few collate functions and models take zero rows.
                 yield indices or [0]
 
@@ -57,10 +64,11 @@ class PartLoader:
 
     Args:
         dataset: The records.
-        batch_size: The expected size of a draw over all ranks, which is the divisor.
+        batch_size: The expected units in a draw over all ranks, which is the divisor.
         accumulation: The batches that the trainer counts for each step.
-        parts: From a draw's number in the epoch and its size, its number of physical batches.
+        split: Splits each draw.
         sample_rate: By default, one over the steps in an ordinary epoch.
+        units: The units of privacy, unless each record is one.
         settings: `DataLoader`'s.
     """
 
@@ -69,18 +77,18 @@ class PartLoader:
         dataset: Dataset,
         batch_size: int,
         accumulation: int,
-        parts: Callable[[int, int], int],
+        split: Split,
         sample_rate: float | None,
+        units: Units | None,
         settings: dict[str, Any],
     ) -> None:
+        self.units = count_records(dataset) if units is None else len(units)
         if sample_rate is None:
-            # PoissonLoader refuses a dataset with no length, or with no records.
-            records = len(dataset) if hasattr(dataset, "__len__") else 0
-            sample_rate = 1 / max(math.ceil(records / batch_size), 1)
-        self.draws = PoissonLoader(dataset, sample_rate=sample_rate, **settings)
+            sample_rate = 1 / math.ceil(self.units / batch_size)
+        self.draws = PoissonLoader(dataset, sample_rate=sample_rate, privacy_unit=units, **settings)
         self.dataset, self.expected_batch_size = dataset, batch_size
         self.accumulation = accumulation
-        self._sampler = _PartSampler(self.draws.batch_sampler, parts)
+        self._sampler = _PartSampler(self.draws.batch_sampler, split)
         self._loader = DataLoader(dataset, batch_sampler=self._sampler, **settings)
         self.collate_fn = self._loader.collate_fn
         # Describes the batch that was yielded last.
@@ -98,4 +106,4 @@ class PartLoader:
     def single_records(self, count: int) -> Iterator[Any]:
         """The first records, each as a batch of its own."""
         loader = DataLoader(self.dataset, batch_size=1, collate_fn=self.collate_fn)
-        return itertools.islice(loader, count)
+        yield from itertools.islice(loader, count)

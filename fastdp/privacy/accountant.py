@@ -3,16 +3,18 @@
 import copy
 import dataclasses
 import hashlib
+import itertools
 import math
 import numbers
 import os
 import uuid
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from fastdp.errors import FastDPError
 from fastdp.ops.checks import positive
 from fastdp.privacy.epsilon import Steps, pld_epsilon, rdp_epsilon
+from fastdp.privacy.method import Method
 
 _STATE_VERSION = 1
 _LEAST_CALIBRATED, _MOST_CALIBRATED = 2.0**-6, 2.0**20
@@ -56,19 +58,35 @@ def _checked(noise_multiplier: float, sample_rate: float, steps: int) -> Steps:
     )
 
 
-def _total(history: Iterable[Steps]) -> int:
-    return sum(entry.steps for entry in history)
+class Stage(NamedTuple):
+    """Equal steps in a row. Those that were added by hand have no method."""
+
+    entry: Steps
+    method: Method | None
 
 
-def read_runs(state_dict: Mapping[str, Any]) -> dict[str, list[Steps]]:
+def _total(stages: Iterable[Stage]) -> int:
+    return sum(stage.entry.steps for stage in stages)
+
+
+def _stages(history: Iterable[Any], methods: Iterable[Any] | None) -> list[Stage]:
+    entries = [_checked(*entry) for entry in history]
+    if methods is None:
+        return [Stage(entry, Method()) for entry in entries]
+    known = (None if method is None else Method.read(method) for method in methods)
+    return [Stage(*pair) for pair in zip(entries, known, strict=True)]
+
+
+def read_runs(state_dict: Mapping[str, Any]) -> dict[str, list[Stage]]:
     """The steps in the state of one of fastdp's accountants, or of Opacus's."""
     try:
         if "version" not in state_dict:
-            history = [_checked(*entry) for entry in state_dict["history"]]
-            return {hashlib.sha256(repr(history).encode()).hexdigest(): history}
+            stages = _stages(state_dict["history"], None)
+            history = [stage.entry for stage in stages]
+            return {hashlib.sha256(repr(history).encode()).hexdigest(): stages}
         if state_dict["version"] == _STATE_VERSION:
-            runs = state_dict["runs"].items()
-            return {str(run): [_checked(*entry) for entry in history] for run, history in runs}
+            runs, methods = state_dict["runs"].items(), state_dict.get("methods", {})
+            return {str(run): _stages(history, methods.get(run)) for run, history in runs}
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise ValueError(f"The accountant's state is damaged: {error!r}") from error
     raise ValueError(
@@ -126,13 +144,15 @@ class Accountant:
         self._mechanism, self._budget = mechanism, budget
         # Each accountant adds to a run of its own, so that a loaded state can be merged with it.
         self._run, self._process = uuid.uuid4().hex, os.getpid()
-        self._runs: dict[str, list[Steps]] = {}
+        self._runs: dict[str, list[Stage]] = {}
         self._allowance = _Allowance()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Starts a new run: a copy's steps must not be mistaken for the original's in a merge."""
         vars(self).update(copy.deepcopy(state), _run=uuid.uuid4().hex, _process=os.getpid())
         self._allowance = _Allowance()
+        for stages in self._runs.values():  # Those of release 0.1.0 have no methods.
+            stages[:] = (Stage(one, Method()) if isinstance(one, Steps) else one for one in stages)
 
     def mechanism(self) -> str:
         """The name that it was made with."""
@@ -146,13 +166,22 @@ class Accountant:
     @property
     def history(self) -> tuple[Steps, ...]:
         """`(noise_multiplier, sample_rate, steps)` for each stretch of equal steps."""
-        return tuple(entry for history in self._runs.values() for entry in history)
+        return tuple(
+            Steps(*kind, _total(alike))
+            for stages in self._runs.values()
+            for kind, alike in itertools.groupby(stages, lambda stage: stage.entry[:2])
+        )
 
     @history.setter
     def history(self, history: Iterable[tuple[float, float, int]]) -> None:
-        entries = [_checked(*entry) for entry in history]
+        entries = [Stage(_checked(*entry), None) for entry in history]
         self._run, self._allowance = uuid.uuid4().hex, _Allowance()
         self._runs = {self._run: entries}
+
+    @property
+    def __fastdp_stages__(self) -> list[Stage]:
+        """The steps, with how they were taken. This is internal."""
+        return [stage for stages in self._runs.values() for stage in stages]
 
     def __fastdp_run__(self, name: str | None = None) -> str:
         """Returns the name of the run that new steps join, after changing it to `name` if given.
@@ -168,18 +197,21 @@ class Accountant:
 
     def __len__(self) -> int:
         """The number of steps."""
-        return _total(self.history)
+        return _total(self.__fastdp_stages__)
 
     def step(self, *, noise_multiplier: float, sample_rate: float, steps: int = 1) -> None:
         """Records steps. Call it before their result is used, as it may refuse them."""
-        entry = _checked(noise_multiplier, sample_rate, steps)
+        self.__fastdp_add__(_checked(noise_multiplier, sample_rate, steps), None)
+
+    def __fastdp_add__(self, entry: Steps, method: Method | None) -> None:
+        """`step` for an optimizer, which says how the steps are taken. This is internal."""
         if self._budget is not None:
             self._spend(entry, *self._budget)
-        history = self._runs.setdefault(self.__fastdp_run__(), [])
-        if history and history[-1][:2] == entry[:2]:
-            history[-1] = entry._replace(steps=history[-1].steps + entry.steps)
+        stages = self._runs.setdefault(self.__fastdp_run__(), [])
+        if stages and (stages[-1].entry[:2], stages[-1].method) == (entry[:2], method):
+            stages[-1] = Stage(entry._replace(steps=stages[-1].entry.steps + entry.steps), method)
         else:
-            history.append(entry)
+            stages.append(Stage(entry, method))
 
     def get_epsilon(self, delta: float, alphas: Sequence[float] | None = None) -> float:
         """An upper bound on ε so far. `alphas` are the Rényi orders of the "rdp" mechanism."""
@@ -243,8 +275,12 @@ class Accountant:
 
     def state_dict(self) -> dict[str, Any]:
         """The steps so far, as plain values that suit JSON."""
-        runs = {run: [tuple(entry) for entry in history] for run, history in self._runs.items()}
-        return {"version": _STATE_VERSION, "runs": runs}
+        runs = self._runs.items()
+        return {
+            "version": _STATE_VERSION,
+            "runs": {run: [tuple(entry) for entry, _ in stages] for run, stages in runs},
+            "methods": {run: [one and one._asdict() for _, one in stages] for run, stages in runs},
+        }
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Adds the steps that it does not know yet: going back to a checkpoint refunds nothing."""
@@ -263,7 +299,7 @@ class Accountant:
         """Refuses steps beyond the budget. It clears many at once, since computing ε is slow."""
         (noise, rate, steps), allowed = entry, self._allowance
         if noise < allowed.noise_multiplier or rate > allowed.sample_rate or steps > allowed.left:
-            last = (self._runs.get(self._run) or [entry])[-1]
+            last = (self._runs.get(self._run) or [Stage(entry, None)])[-1].entry
             # Under a falling schedule the allowance has to cover the coming σ as well.
             fall = noise / last.noise_multiplier if noise < last.noise_multiplier else 1
             decay = fall ** (1.1 / last.steps)

@@ -1,6 +1,7 @@
-"""Gives any collate function an empty batch, with the fields and dtypes of a full one."""
+"""Gives any collate function an empty batch, and checks that it keeps records in order."""
 
 import copy
+import itertools
 import numbers
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
@@ -8,7 +9,10 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from fastdp._containers import items_of, with_items
+from fastdp._containers import items_of, leaves_of, with_items
+from fastdp.errors import FastDPError
+
+_PAIRS_TRIED = 16
 
 
 def _emptied(two: Any, three: Any) -> Any:
@@ -34,6 +38,37 @@ def _emptied(two: Any, three: Any) -> Any:
     return with_items(two, fields, in_place=True) if fields else two
 
 
+def _record(dataset: Any, index: int) -> Any:
+    fetch_many = getattr(dataset, "__getitems__", None)
+    return fetch_many([index])[0] if fetch_many else dataset[index]
+
+
+def _contents(batch: Any) -> list[Any]:
+    """The values in a batch, in a form that can be compared."""
+    fields = items_of(batch, any_object=True) or batch
+    kinds = Tensor | np.ndarray | str | bytes | numbers.Number
+    leaves = (leaf for leaf in leaves_of(fields) if isinstance(leaf, kinds))
+    return [
+        repr(leaf.tolist() if isinstance(leaf, Tensor | np.ndarray) else leaf) for leaf in leaves
+    ]
+
+
+def check_keeps_order(collate: Callable[[Any], Any], dataset: Any) -> None:
+    """Refuses a function that gives two different records the same batch in either order."""
+
+    def batch_of(*records: Any) -> list[Any]:
+        return _contents(collate([copy.deepcopy(record) for record in records]))
+
+    places = np.unique(np.linspace(0, len(dataset) - 1, _PAIRS_TRIED + 1, dtype=np.int64))
+    for a, b in itertools.pairwise(_record(dataset, index) for index in places.tolist()):
+        if batch_of(a, b) == batch_of(b, a) and batch_of(a, a) != batch_of(b, b):
+            raise FastDPError(
+                "The collate function reorders the records, as sorting them by length does, so "
+                "their losses could not be matched with their units. Keep them in the order "
+                "given, and pack sequences with enforce_sorted=False."
+            )
+
+
 class CollateWithEmpty:
     """Calls `collate`, or for no records builds an empty batch from the dataset's first one."""
 
@@ -43,8 +78,7 @@ class CollateWithEmpty:
     def __call__(self, records: Any) -> Any:
         if len(records):
             return self.collate(records)
-        fetch_many = getattr(self.dataset, "__getitems__", None)
-        record = fetch_many([0])[0] if fetch_many else self.dataset[0]
+        record = _record(self.dataset, 0)
         # Copies, since a collate function may change its records.
         two, three = (self.collate([copy.deepcopy(record) for _ in range(n)]) for n in (2, 3))
         return _emptied(two, three)

@@ -1,16 +1,22 @@
 """Ties every step to exactly one fresh draw, and has the accountant record it."""
 
+import bisect
 import math
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fastdp._distributed.collectives import Ranks, digest
 from fastdp._distributed.dataset_digest import records_digest
 from fastdp._engine.clipped_sum import ClippedSum, PartialSum
 from fastdp._engine.hooks import weakly
+from fastdp._engine.units import PartOfUnit, UnitRows
 from fastdp.errors import FastDPError
 from fastdp.privacy.accountant import Accountant
+from fastdp.privacy.epsilon import Steps
+from fastdp.privacy.method import Method
 from fastdp.privacy.sampling import Epoch, NotingSampler, PhysicalBatch
 
 _NEVER_STEPPED = "holds a batch that was never stepped"
@@ -36,6 +42,7 @@ class Ledger:
         self, clipped: ClippedSum, source: NotingSampler, accountant: Accountant, dataset: object
     ) -> None:
         self.source, self.accountant, self._sum = source, accountant, clipped
+        self.method = source.method
         # Taken now, as a collate function may later change the records that its rank draws.
         self._records_digest = records_digest(dataset)
         # The epoch of the draw in progress, and the rows of its oldest batch that are in the sums.
@@ -46,6 +53,10 @@ class Ledger:
         self.earlier_batches = 0
         self._held = PartialSum()
         self._spans_batches = False
+        # The rows of the oldest batch that a skipped step has set aside.
+        self._skipped_rows = 0
+        # The unclipped gradient of a unit that is too large for one backward.
+        self._open_unit: dict[Any, Tensor] = {}
         # False for the padding of the batch at hand, and that batch.
         self.sample_mask: Tensor | None = None
         self._masked: PhysicalBatch | None = None
@@ -83,6 +94,7 @@ class Ledger:
             "sample_rate": self.source.sample_rate or 0,
             "records": self.source.num_samples,
             "order": self._records_digest,
+            "units": 0 if self.source.units is None else self.source.units.digest,
             "budget": digest(self.accountant.__fastdp_budget__),
             "accounted_steps": len(self.accountant),
             "run": digest(self.accountant.__fastdp_run__()),
@@ -92,8 +104,55 @@ class Ledger:
         """Accounts further steps under a name that all ranks share."""
         self.accountant.__fastdp_run__(name)
 
+    def check_unit(self) -> None:
+        """Refuses to add steps for one unit of privacy to those for another."""
+        own = self.method
+        for _, method in self.accountant.__fastdp_stages__:
+            if method is not None and (method.unit, method.unit_column) != (
+                own.unit,
+                own.unit_column,
+            ):
+                raise FastDPError(
+                    f"The steps so far protect {method.unit_in_words}, and these would protect "
+                    f"{own.unit_in_words}, so their ε would hold for neither. Use the same "
+                    "privacy_unit."
+                )
+
+    def units_of(self, rows: int) -> UnitRows | None:
+        """The units of the next `rows` of the batch that is due, unless each is one record."""
+        if self.source.units is None or not rows:
+            return None
+        batch = self._due(rows)
+        assert self._epoch is not None and batch.bounds is not None
+        if self._epoch.delivered not in (None, batch.number + 1):
+            raise _refusal(
+                "the units of its records are unknown, as batches with a privacy_unit must come "
+                "straight from fastdp's loader, with none skipped or read ahead"
+            )
+        start = batch.start + self._rows
+        stop = min(start + rows, batch.start + batch.samples)
+        first = bisect.bisect_right(batch.bounds, start) - 1
+        bounds = batch.bounds[first : bisect.bisect_left(batch.bounds, stop) + 1]
+        part = None
+        if (bounds[0], bounds[-1]) != (start, stop):
+            if len(bounds) > 2:
+                raise _refusal("backward got some of one unit's records together with another's")
+            self._open_unit = {} if start == bounds[0] else self._open_unit
+            part = PartOfUnit(self._open_unit, stop == bounds[-1])
+        edges = torch.tensor(bounds, device="cpu")
+        unit_of = torch.repeat_interleave(edges.clamp(start, stop).diff())
+        # The mask of a padded batch takes its padding out of the unit that it has here.
+        padding = (0, rows - len(unit_of))
+        sizes = F.pad(edges.diff()[unit_of], padding, value=1)
+        return UnitRows(F.pad(unit_of, padding), sizes, len(bounds) - 1, part)
+
     def before_backward(self, rows: int) -> None:
         """Refuses a backward that is not of the batch that is due, and else counts its rows."""
+        self._due(rows)
+        self._restore_sums()
+        self._rows, self._has_backward = self._rows + rows, True
+
+    def _due(self, rows: int) -> PhysicalBatch:
         batch = self._oldest("backward")
         if self._can_accumulate(batch):
             self._close_batch(batch)
@@ -111,31 +170,39 @@ class Ledger:
                 "the padding of its batch is unknown, as padded batches must come straight from "
                 "fastdp's loader, with none skipped or read ahead"
             )
-        self._restore_sums()
-        self._rows, self._has_backward = self._rows + rows, True
+        return batch
 
-    def before_step(self) -> bool:
-        """Returns whether the draw is complete. If not, it sets the sum aside."""
+    def before_step(self, *, skips: bool) -> bool:
+        """Returns whether the step is to be taken. If more is to join the sum, it sets that aside."""
         batch = self._oldest("step()")
-        if self._rows != batch.rows and batch.samples:
+        is_whole = self._rows == batch.rows or not batch.samples
+        if not (is_whole or skips):
             raise _refusal(
                 f"the batch that is due has {batch.rows} samples, but backward got {self._rows}"
             )
+        if skips and is_whole and batch.ends_draw and self.source.sample_rate is not None:
+            raise _refusal(
+                "signal_skip_step would join two Poisson batches, which may share records"
+            )
         self._restore_sums()
-        if not batch.ends_draw:
-            self._held = self._sum.set_aside()
+        if batch.ends_draw and not skips:
+            return True
+        self._held = self._sum.set_aside()
+        if is_whole:
             self._close_batch(batch)
-        return batch.ends_draw
+        self._skipped_rows, self._has_backward = self._rows, False
+        self._spans_batches |= bool(self._held.grads)
+        return False
 
-    def account_draw(self, noise_multiplier: float) -> None:
+    def account_draw(self, noise_multiplier: float, method: Method) -> None:
         """Accounts the complete draw. `noise_multiplier` is the noise over the sensitivity."""
         batch, epoch, rate = self._oldest("step()"), self._epoch, self.source.sample_rate
         assert epoch is not None
         if rate is not None:
-            self.accountant.step(noise_multiplier=noise_multiplier, sample_rate=rate)
+            self.accountant.__fastdp_add__(Steps(noise_multiplier, rate, 1), method)
         elif noise_multiplier < epoch.accounted_noise:
             # A record is in one batch of the epoch, so it pays for the least noisy step only.
-            self.accountant.step(noise_multiplier=noise_multiplier, sample_rate=1.0)
+            self.accountant.__fastdp_add__(Steps(noise_multiplier, 1.0, 1), method)
             epoch.accounted_noise = noise_multiplier
         self.earlier_batches = 0
         self._close_batch(batch)
@@ -150,7 +217,7 @@ class Ledger:
             self._sum.invalidate("was not cleared with the others")
         if not self._held.grads:
             self.earlier_batches = 0
-        self._rows, self._has_backward = 0, False
+        self._rows, self._has_backward = self._skipped_rows, False
 
     def abandon_draw(self) -> None:
         """Drops a draw that was left halfway, as by a `break`. Nothing of it has been released."""
@@ -160,6 +227,7 @@ class Ledger:
             self._epoch.abandoned = True
         self._epoch, self._rows, self._held, self._spans_batches = None, 0, PartialSum(), False
         self._has_backward, self.earlier_batches = False, 0
+        self._skipped_rows, self._open_unit = 0, {}
 
     def _can_accumulate(self, batch: PhysicalBatch) -> bool:
         """Whether `batch` has had its backward, and the next one is here and shares no record."""
@@ -190,6 +258,7 @@ class Ledger:
         assert self._epoch is not None
         self._epoch.waiting.popleft()
         self._rows, self._has_backward, self._spans_batches = 0, False, not batch.ends_draw
+        self._skipped_rows = 0
         self._clear_mask()
 
     def _restore_sums(self) -> None:

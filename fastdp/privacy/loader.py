@@ -1,12 +1,14 @@
 """Data loaders whose batches can be accounted."""
 
+import math
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 from fastdp._distributed.collectives import check_group
-from fastdp.privacy.collate import CollateWithEmpty
+from fastdp.privacy.collate import CollateWithEmpty, check_keeps_order
 from fastdp.privacy.records import count_records
 from fastdp.privacy.sampling import (
     DisjointSampler,
@@ -15,6 +17,7 @@ from fastdp.privacy.sampling import (
     plain_batches,
 )
 from fastdp.privacy.splitting import SplittingSampler
+from fastdp.privacy.units import PrivacyUnit, Units
 
 _SETTINGS = (
     *("collate_fn", "num_workers", "pin_memory", "timeout", "worker_init_fn", "generator"),
@@ -54,6 +57,12 @@ class NotingLoader(DataLoader):
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         source, epoch = source_of(self), None
         assert source is not None
+        if source.units is not None and source.on_delivery is None:
+            warnings.warn(
+                "No optimizer accounts this loader, so its records would be clipped one by one and "
+                "not by privacy_unit. To train on it, call optimizer.account(loader, accountant).",
+                stacklevel=2,
+            )
         for delivered, batch in enumerate(super().__iter__(), 1):
             epoch = source.epoch = epoch or source.epoch
             assert epoch is not None
@@ -73,20 +82,24 @@ class PoissonLoader(NotingLoader):
     the records, and a batch is what all of them drew.
 
     Args:
-        dataset: Each of its items is one record, the unit of privacy.
-        sample_rate: The probability that a record is in a batch.
+        dataset: Each of its items is one record, which by default is the unit of privacy.
+        sample_rate: The probability that a unit is in a batch.
         steps: The batches in an epoch, by default `1 / sample_rate`.
         collate_fn: Any collate function. It is never given an empty list.
         pad_empty: An empty batch comes as one row of weight zero, for models that need a row.
         distributed: False draws from all records even if there are several ranks, for a process
             that trains on its own.
         process_group: The ranks that share the records, if not all of them.
+        privacy_unit: Makes the records with one id a unit, such as a user: the name of their
+            column, or the id of each record. A batch holds the records of the units that were
+            drawn, and an optimizer that accounts the loader clips each unit's together.
+        max_records_per_unit: A unit with more gives each draw a random choice of that many.
         **settings: `DataLoader`'s, such as `num_workers`. A `generator` only seeds the workers.
 
     Raises:
         FastDPError: If the dataset's records cannot be picked by index, or a `Subset` or a
-            `ConcatDataset` holds one twice.
-        ValueError: If the dataset is empty, or `sample_rate` is not above 0 and at most 1.
+            `ConcatDataset` holds one twice. With units, if `collate_fn` reorders them.
+        ValueError: If the dataset is empty, a record has no id, or `sample_rate` is not above 0 and at most 1.
 
     Example:
         >>> loader = fastdp.PoissonLoader(torch.randn(100, 4), sample_rate=0.1)
@@ -106,10 +119,17 @@ class PoissonLoader(NotingLoader):
         pad_empty: bool = False,
         distributed: bool = True,
         process_group: Any = None,
+        privacy_unit: PrivacyUnit | Units | None = None,
+        max_records_per_unit: int | None = None,
         **settings: Any,
     ) -> None:
-        sampler = PoissonSampler(count_records(dataset), sample_rate, steps)
-        sampler.pad_empty = pad_empty
+        records, units = count_records(dataset), privacy_unit
+        if not isinstance(units, Units):
+            units = Units.of(dataset, units, max_records_per_unit)
+        if units is not None and collate_fn not in (None, default_collate):
+            check_keeps_order(collate_fn, dataset)  # type: ignore[arg-type]
+        sampler = PoissonSampler(records if units is None else len(units), sample_rate, steps)
+        sampler.pad_empty, sampler.units = pad_empty, units
         sampler.distributed, sampler.process_group = distributed, check_group(process_group)
         super().__init__(dataset, sampler, collate_fn=collate_fn, **settings)
         self._sampler = sampler
@@ -127,15 +147,23 @@ class PoissonLoader(NotingLoader):
         pad_empty: bool = False,
         distributed: bool = True,
         process_group: Any = None,
+        privacy_unit: PrivacyUnit | None = None,
+        max_records_per_unit: int | None = None,
     ) -> "PoissonLoader":
-        """Keeps the loader's settings. The rate is `1 / len(data_loader)` unless it is given."""
+        """Keeps the loader's settings. The rate is `1 / len(data_loader)` unless it is given.
+
+        With a `privacy_unit`, the loader's `batch_size` counts units, and the rate follows that.
+        """
         batches = checked_batches(data_loader)
+        units = Units.of(data_loader.dataset, privacy_unit, max_records_per_unit)
+        steps = len(batches) if units is None else math.ceil(len(units) / batches.batch_size)
         loader = cls(
             data_loader.dataset,
-            sample_rate=1 / len(batches) if sample_rate is None else sample_rate,
+            sample_rate=1 / steps if sample_rate is None else sample_rate,
             pad_empty=pad_empty,
             distributed=distributed,
             process_group=process_group,
+            privacy_unit=units,
             **settings_of(data_loader),
         )
         assert isinstance(loader.batch_sampler, PoissonSampler)

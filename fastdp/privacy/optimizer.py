@@ -154,6 +154,18 @@ class DPOptimizer(OptimizerWrapper):
         """Has `fn(optimizer)` called when `.grad` has its noise, just before the inner step."""
         self._step_hook = fn
 
+    def signal_skip_step(self, do_skip: bool = True) -> None:
+        """Has the next `step()` only set the sum aside, for a loop that splits batches itself.
+
+        Each call is for one step, in their order. `zero_grad()` leaves what was set aside.
+        """
+        if self._step.ledger is None:
+            raise FastDPError(
+                "signal_skip_step needs an optimizer that accounts its loader. Without one, call "
+                "backward for each part of the batch, and then step() once."
+            )
+        self._step.skips.append(bool(do_skip))
+
     def __getstate__(self) -> dict[str, Any]:
         raise FastDPError(
             "A DPOptimizer cannot be copied or pickled, as it belongs to its clipper. Save its "

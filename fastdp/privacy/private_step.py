@@ -1,6 +1,7 @@
 """From the clipped sum to the noisy gradient: check, agree, account, and then release."""
 
 import functools
+from collections import deque
 from typing import Any
 
 from torch import Tensor
@@ -11,6 +12,7 @@ from fastdp._distributed.collectives import Ranks, digest
 from fastdp._distributed.topology import Topology
 from fastdp._engine.hooks import weakly
 from fastdp._engine.unclipped_count import UnclippedCount
+from fastdp._engine.units import UnitRows
 from fastdp._torch_compat.tensors import foreach_div_
 from fastdp.clipper import Clipper, topology_of
 from fastdp.errors import FastDPError
@@ -42,6 +44,7 @@ class PrivateStep:
         noise_draws: The noise is the sum of this many Gaussians.
         ledger: Ties each step to one draw of a loader, if the steps are accounted.
         steps_elsewhere: The steps of a loaded state that came without its accountant's.
+        skips: For each of the next steps, whether it only sets the sum aside.
     """
 
     def __init__(
@@ -60,6 +63,7 @@ class PrivateStep:
         self.steps, self.noise_draws = 0, 1
         self.steps_elsewhere, self.averages_batches = 0, True
         self.ledger: Ledger | None = None
+        self.skips: deque[bool] = deque()
         self.leftovers = Leftovers(self.sum)
         self.count: UnclippedCount | None = None
 
@@ -71,6 +75,7 @@ class PrivateStep:
         self.sum.reset_sensitivity()
         # Weakly, so that an optimizer which was dropped no longer has a say in backward.
         self.sum.hooks.sample_mask.register(weakly(self._padding))
+        self.sum.hooks.units.register(weakly(self._units))
         self.sum.hooks.before_writing.register(weakly(self._before_writing))
         self.sum.hooks.after_writing.register(weakly(self.leftovers.note_written))
         if self.adaptive is not None:
@@ -97,7 +102,8 @@ class PrivateStep:
         ranks = self.agreement.ranks(None if ledger is None else ledger.ranks)
         try:
             self.leftovers.check()
-            if ledger is not None and not ledger.before_step():
+            skips = bool(self.skips) and self.skips.popleft()
+            if ledger is not None and not ledger.before_step(skips=skips):
                 return False
             sigma = positive("noise_multiplier", noise_multiplier, or_zero=True)
             divisor = positive("expected_batch_size", expected_batch_size)
@@ -110,7 +116,12 @@ class PrivateStep:
         sensitivity = self._agreed_sensitivity(ranks, sigma, divisor)
         if ledger is not None:
             # Before the noise, so that nothing is ever released without being accounted.
-            ledger.account_draw(sigma)
+            method = ledger.method._replace(
+                clipping=self.sum.clipping,
+                max_grad_norm=sensitivity if self.adaptive is None else None,
+                seeded=self._seed is not None,
+            )
+            ledger.account_draw(sigma, method)
             if self._seed is not None:
                 # A run that resumed without the optimizer's state must not repeat its noise.
                 self.steps = max(self.steps, len(ledger.accountant) - 1)
@@ -202,6 +213,11 @@ class PrivateStep:
                     "not train. Freeze it, add it with optimizer.add_param_group(), or give a list "
                     "of optimizers in place of one."
                 )
+        if self.sum.is_unreleased and not any(slot.stored.requires_grad for slot in self.sum.slots):
+            raise FastDPError(
+                "Every parameter was frozen between backward and step(), as by disable_hooks(), so "
+                "the batch would be lost. Call enable_hooks() first."
+            )
         self.sum.check()
         if self.adaptive is not None:
             sigma = self.adaptive.split(sigma, divisor)[0]
@@ -220,6 +236,8 @@ class PrivateStep:
                 "This DPOptimizer is not the one that accounts the model's steps. Use the one that "
                 "make_private returned, or call account(data_loader, accountant) on this one."
             )
+        if self.ledger is not None:
+            self.ledger.check_unit()
         if self.ledger is not None and self.steps_elsewhere:
             # Without sampling, a whole epoch is accounted as one step.
             least = self.steps_elsewhere if self.ledger.source.sample_rate else 1
@@ -251,8 +269,12 @@ class PrivateStep:
     def _padding(self) -> Tensor | None:
         return None if self.ledger is None else self.ledger.sample_mask
 
-    def _before_writing(self, samples: int) -> None:
+    def _units(self, records: int) -> UnitRows | None:
+        is_in_charge = self.sum.keeper is None or self.sum.keeper is self
+        return self.ledger.units_of(records) if self.ledger is not None and is_in_charge else None
+
+    def _before_writing(self, records: int) -> None:
         if self.sum.keeper is None or self.sum.keeper is self:
             self.leftovers.check()
             if self.ledger is not None:
-                self.ledger.before_backward(samples)
+                self.ledger.before_backward(records)

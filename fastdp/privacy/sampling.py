@@ -5,6 +5,7 @@ however far workers or a trainer read ahead, and also if a trainer rebuilds the 
 """
 
 import dataclasses
+import itertools
 import math
 import os
 from abc import ABC, abstractmethod
@@ -24,6 +25,9 @@ from torch.utils.data import (
 from fastdp._distributed.collectives import ALONE, Ranks
 from fastdp.errors import FastDPError
 from fastdp.privacy.accountant import count, probability
+from fastdp.privacy.draws import Draw, spans
+from fastdp.privacy.method import DISJOINT, POISSON, Method
+from fastdp.privacy.units import Units
 
 
 @dataclasses.dataclass(eq=False, frozen=True, slots=True)
@@ -35,6 +39,9 @@ class PhysicalBatch:
     samples: int
     padded: bool
     ends_draw: bool
+    # Its place in the draw, and that draw's `bounds`.
+    start: int = 0
+    bounds: tuple[int, ...] | None = None
 
 
 @dataclasses.dataclass(eq=False)
@@ -53,22 +60,17 @@ class Epoch:
     abandoned: bool = False
 
 
-def split_evenly(draw: list[int], parts: int) -> Iterator[tuple[list[int], bool]]:
-    """Splits a draw into at least one physical batch. Each comes with whether it is the last."""
-    size, parts = len(draw), max(parts, 1)
-    for part in range(parts):
-        yield draw[size * part // parts : size * (part + 1) // parts], part == parts - 1
-
-
 class NotingSampler(Sampler[list[int]], ABC):
     """A batch sampler that notes each batch in its `epoch`, for the ledger to check steps against.
 
-    Among several ranks, record i belongs to rank i mod their number, and only that rank draws it.
+    Among several ranks, unit i belongs to rank i mod their number, and only that rank draws it.
     """
 
-    # Both are over all ranks.
+    # Both count units, over all ranks.
     num_samples: int
     mean_batch_size: float
+    # None if each record is a unit.
+    units: Units | None = None
     # Whether the records are dealt out, and to which group if not to the default one.
     distributed = True
     process_group: Any = None
@@ -85,6 +87,14 @@ class NotingSampler(Sampler[list[int]], ABC):
     def sample_rate(self) -> float | None:
         """The rate of Poisson sampling, or None if the draws split the dataset instead."""
         return None
+
+    @property
+    def method(self) -> Method:
+        """What is public about how it draws."""
+        sampling = DISJOINT if self.sample_rate is None else POISSON
+        if self.units is None:
+            return Method(sampling)
+        return Method(sampling, "group", self.units.name, self.units.max_records)
 
     @property
     def ranks(self) -> Ranks:
@@ -105,20 +115,29 @@ class NotingSampler(Sampler[list[int]], ABC):
         """Leaves out the notes: a copy belongs to no optimizer or process group."""
         return {**vars(self), "epoch": None, "on_delivery": None, "process_group": None}
 
+    def with_bounds(self, indices: list[int]) -> Draw:
+        """A draw, with the places where its units' records start."""
+        if self.units is None:
+            return Draw(indices)
+        return Draw(indices, tuple(itertools.accumulate(self.units.sizes_in(indices), initial=0)))
+
     def physical_batches(
-        self, parts: Callable[[int, int], int] | None = None, padded_rows: int | None = None
+        self, split: Callable[[int, Draw], list[int]] | None = None, padded_rows: int | None = None
     ) -> Iterator[list[int]]:
-        """Splits each draw evenly, into `parts(its number, its size)` batches.
+        """Splits each draw into batches, which end at `split(its number, the draw)`.
 
         With `padded_rows`, each is filled up to that many rows.
         """
         epoch, number = Epoch(self.ranks), 0
-        for step, draw in enumerate(self.draws()):
-            for indices, is_last in split_evenly(draw, parts(step, len(draw)) if parts else 1):
-                samples = len(indices)
+        for step, draw in enumerate(map(self.with_bounds, self.draws())):
+            parts = spans(split(step, draw) if split else [len(draw.indices)])
+            for place, (start, stop) in enumerate(parts, 1):
+                indices, samples = draw.indices[start:stop], stop - start
                 rows = padded_rows or max(samples, int(self.pad_empty))
-                padded = padded_rows is not None or rows > samples
-                epoch.waiting.append(PhysicalBatch(number, rows, samples, padded, is_last))
+                padded, is_last = padded_rows is not None or rows > samples, place == len(parts)
+                epoch.waiting.append(
+                    PhysicalBatch(number, rows, samples, padded, is_last, start, draw.bounds)
+                )
                 self.epoch, number = epoch, number + 1
                 # A record of the batch itself cannot change what a collate function pads to.
                 yield indices + (indices[:1] or [0]) * (rows - samples)
@@ -153,7 +172,8 @@ class PoissonSampler(NotingSampler):
     def draws(self) -> Iterator[list[int]]:
         ranks = self.ranks
         own = range(ranks.index, self.num_samples, ranks.size)
-        return (self._draw(own) for _ in range(self.steps))
+        drawn = (self._draw(own) for _ in range(self.steps))
+        return drawn if self.units is None else map(self.units.records_of, drawn)
 
     def _draw(self, own: range) -> list[int]:
         """Draws one batch by the geometric gaps between its records, at a cost that follows B."""

@@ -2,36 +2,54 @@
 
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 from torch.utils.data import Sampler
 
+from fastdp.privacy.draws import Draw
 from fastdp.privacy.sampling import NotingSampler
 
 # The chance, for each draw, that the rest of an epoch needs more batches than it has been left.
 _OVERRUN = 1e-6
 
 
-class _Allowance:
+class _Allowance(NamedTuple):
     """How many physical batches some draws need at most, but for a chance of `_OVERRUN`."""
 
-    def __init__(self, records: int, rate: float, limit: int) -> None:
+    # Of one draw's number of batches.
+    mean: float
+    variance: float
+    most: float
+    # The most by which one of the independent terms of that number exceeds its mean.
+    reach: float
+
+    @classmethod
+    def of_records(cls, records: int, rate: float, limit: int) -> "_Allowance":
         from scipy.stats import binom
 
         size = binom(records, rate)
         parts = np.arange(int(size.ppf(1e-15)) // limit, int(size.isf(1e-15)) // limit + 2)
         chances = np.diff(size.cdf(parts * limit), prepend=0.0)
         parts = parts.clip(min=1)
-        self._mean = float(chances @ parts)
-        self._variance = float(chances @ (parts - self._mean) ** 2)
+        mean = float(chances @ parts)
         # A draw with more parts than this is rare enough to be left to the chance of an overrun.
-        self._most = max(1, math.ceil(size.isf(_OVERRUN) / limit))
+        most = max(1, math.ceil(size.isf(_OVERRUN) / limit))
+        return cls(mean, float(chances @ (parts - mean) ** 2), most, max(most - mean, 0))
+
+    @classmethod
+    def of_units(cls, sizes: list[int], rate: float, limit: int) -> "_Allowance":
+        # Two batches in a row hold more than `limit`, unless a split unit has ended the first.
+        shares = np.array(sizes) / limit
+        parts = np.where(shares > 1, np.ceil(shares) + 1, 2 * shares)
+        variance = rate * (1 - rate) * float(parts @ parts)
+        return cls(1 + rate * parts.sum(), variance, 1 + parts.sum(), parts.max(initial=0))
 
     def __call__(self, draws: int) -> int:
         # By Bernstein's inequality.
-        log, reach = -math.log(_OVERRUN), max(self._most - self._mean, 0) / 3
-        excess = log * reach + math.sqrt((log * reach) ** 2 + 2 * log * draws * self._variance)
-        return min(math.ceil(draws * self._mean + excess), draws * self._most)
+        log, reach = -math.log(_OVERRUN), self.reach / 3
+        excess = log * reach + math.sqrt((log * reach) ** 2 + 2 * log * draws * self.variance)
+        return math.ceil(min(draws * self.mean + excess, draws * self.most))
 
 
 class SplittingSampler(Sampler[list[int]]):
@@ -39,7 +57,7 @@ class SplittingSampler(Sampler[list[int]]):
 
     A draw takes as few as it can, so their number is random. But a trainer that has asked for `len`
     stops there. So `len` leaves room for large draws, and from then on draws are split further to
-    use that room up.
+    use that room up. Draws of units are not, so their epochs end before `len`.
     """
 
     def __init__(self, source: NotingSampler, limit: int, pad: bool) -> None:
@@ -51,23 +69,31 @@ class SplittingSampler(Sampler[list[int]]):
         if self._allowance is None:
             if rate is None:
                 # One rank may hold all of a batch.
-                self._allowance = _Allowance(int(source.mean_batch_size), 1.0, self.limit)
+                self._allowance = _Allowance.of_records(
+                    int(source.mean_batch_size), 1.0, self.limit
+                )
+            elif source.units is not None:
+                own = source.units.sizes()[source.ranks.index :: source.ranks.size]
+                self._allowance = _Allowance.of_units(own, rate, self.limit)
             else:
                 records = math.ceil(source.num_samples / source.ranks.size)
-                self._allowance = _Allowance(records, rate, self.limit)
+                self._allowance = _Allowance.of_records(records, rate, self.limit)
         return self._allowance(len(source))
 
     def __iter__(self) -> Iterator[list[int]]:
         made = 0
 
-        def parts(step: int, rows: int) -> int:
+        def split(step: int, draw: Draw) -> list[int]:
             nonlocal made
+            if draw.bounds is not None:
+                return draw.within(self.limit)
+            rows = len(draw.indices)
             count = max(math.ceil(rows / self.limit), 1)
             if self._allowance is not None:
                 spare = len(self) - made - self._allowance(len(self.source) - step - 1)
                 # Few models take an empty batch, so none is made just to fill the epoch.
                 count = max(count, spare if self.pad else min(spare, rows))
             made += count
-            return count
+            return draw.in_parts(count)
 
-        return self.source.physical_batches(parts, self.limit if self.pad else None)
+        return self.source.physical_batches(split, self.limit if self.pad else None)

@@ -57,11 +57,15 @@ def _input_shape(edge: Edge) -> Shape | None:
     return None if edge[0] is None or 0 in (shape := _shape(edge)) else shape
 
 
+def by_record(objective: Objective, run: int) -> Owners:
+    """The owners of a tensor in which the records take turns, with `run` elements each."""
+    return Owners(run, objective.records, objective.unit_of)
+
+
 def seeds_of(objective: Objective) -> list[tuple[Edge, State]]:
     """The states of the losses' terms, from which a proof starts."""
-    samples = objective.samples
     return [
-        (edge, Owners(math.prod(shape) // samples, samples))
+        (edge, by_record(objective, objective.run_length(edge, shape)))
         for edge in objective.terms()
         if 0 not in (shape := _shape(edge))
     ]
@@ -87,9 +91,9 @@ class Proof:
         declaration: Declaration | None,
         refuted: Collection[Any],
         *,
-        is_empty: bool = False,
+        seeds: Iterable[tuple[Edge, State]] | None = None,
     ) -> None:
-        """Takes every step, unless it `is_empty`."""
+        """Carries `seeds` through the graph. By default they are those of all terms."""
         self._samples, self._declaration, self._refuted = objective.samples, declaration, refuted
         self._survey = objective.survey
         self.sites: dict[SiteNode, State] = {}
@@ -100,8 +104,8 @@ class Proof:
         self.declared: dict[SiteNode, Tensor] = {}
         self.steps: list[tuple[Any, dict[int, State], States]] = []
         self.has_joined = False
-        if not is_empty:
-            self._carry(objective.survey, seeds_of(objective))
+        if start := seeds_of(objective) if seeds is None else seeds:
+            self._carry(objective.survey, start)
 
     def step(self, node: Any, outputs: dict[int, State]) -> States:
         """The states of one node's inputs, given those of its outputs."""

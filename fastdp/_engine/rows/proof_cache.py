@@ -100,7 +100,7 @@ class _Replay:
         seeds = [state for _, state in seeds_of(objective)]
         if len(seeds) != len(self._seeds) or not all(map(agrees, self._seeds, seeds)):
             return None
-        proof = Proof(objective, None, (), is_empty=True)
+        proof = Proof(objective, None, (), seeds=())
         for place, outputs, inputs in self._steps:
             found = proof.step(nodes[place], {key: states[one] for key, one in outputs.items()})
             if len(found) < len(inputs) or not all(map(agrees, inputs, found)):
@@ -177,7 +177,7 @@ class ProofCache:
     def look_up(self, objective: Objective) -> Lookup | None:
         """Returns None for a graph whose proof reads more than facts, and is never reused."""
         survey = objective.survey
-        if len(objective.reached) < len(survey.leaves):
+        if len(objective.reached) < len(survey.leaves) or not objective.is_regular:
             return None
         form = form_of(objective)
         if (known := self._forms.get(form)) is None:

@@ -11,9 +11,9 @@ from fastdp._engine.objective import Objective
 from fastdp._engine.rows import ownership
 from fastdp._engine.rows.declaration import Declaration
 from fastdp._engine.rows.layouts import SILENT, Regular
-from fastdp._engine.rows.ownership import COMMON, NO_GRADIENT, NOBODY, SHARED, Owners, State
+from fastdp._engine.rows.ownership import COMMON, NO_GRADIENT, NOBODY, SHARED, State
 from fastdp._engine.rows.probe import gradient_at, has_gradient
-from fastdp._engine.rows.proof import Proof
+from fastdp._engine.rows.proof import Proof, by_record
 from fastdp._engine.rows.tally import Tally
 from fastdp._engine.sites.contract import SiteNode
 
@@ -79,7 +79,7 @@ class ProvedRows:
         if not leaf.numel():
             return NO_GRADIENT
         state, samples = self.proof.leaves.get(id(leaf), NO_GRADIENT), self._objective.samples
-        batch_first = Owners(leaf.numel() // samples, samples)
+        batch_first = by_record(self._objective, leaf.numel() // self._objective.records)
         return ownership.joined(batch_first, state, leaf.shape, samples)
 
     def _compared(self, site: SiteNode) -> tuple[Tensor, list[Tensor]]:

@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from fastdp._containers import tensors_in
 from fastdp._engine.model_outputs import ModelOutput
 from fastdp._engine.sites import contract
+from fastdp._torch_compat.fsdp import sharded_modules
 from fastdp._torch_compat.modules import Dropout
 from fastdp._torch_compat.tensors import version_of
 from fastdp.diagnostics.verify.company import Outcome, gradients_of
@@ -23,6 +24,17 @@ _TOLERANCE, _TOLERANCE_IN_16_BITS = 1e-4, 0.1
 _MOST_PARAMETERS = 2**28
 # Buffers up to this size are put back if they are written to, as counters and metrics are.
 _MOST_RESTORED = 2**16
+
+
+class _NotingHalves(TorchFunctionMode):
+    """Notes whether any call returns 16 bits."""
+
+    has_rounded = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        self.has_rounded |= any(tensor.dtype in HALVES for tensor in tensors_in(result))
+        return result
 
 
 class _InFloat32(TorchFunctionMode):
@@ -108,6 +120,8 @@ class InPlace:
         self, model: nn.Module, losses_fn: Callable[[Any, int], Tensor], *, with_grads: bool
     ) -> None:
         self._model, self._losses_fn, parameters = model, losses_fn, list(model.parameters())
+        self._is_sharded = bool(sharded_modules(model))
+        with_grads &= not self._is_sharded
         with_grads &= sum(parameter.numel() for parameter in parameters) <= _MOST_PARAMETERS
         self._stand_ins = {
             id(one): widen(one.detach()).requires_grad_()
@@ -117,6 +131,11 @@ class InPlace:
         self._first = parameters[0]
 
     def __call__(self, batch: Any, rows: int) -> Outcome:
+        if self._is_sharded:
+            # FSDP swaps the modules' parameters, and its collectives must keep their dtypes.
+            with torch.no_grad(), _NotingHalves() as mode:
+                losses = in_full_precision(lambda _: self._losses_fn(batch, rows))(self._first)
+            return Outcome(losses, [], _TOLERANCE_IN_16_BITS if mode.has_rounded else _TOLERANCE)
         try:
             with _left_as_it_was(self._model):
                 return in_full_precision(lambda _: self._widely(batch, rows))(self._first)

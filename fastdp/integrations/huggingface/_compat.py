@@ -16,6 +16,7 @@ from fastdp.errors import FastDPError
 _OVERRIDDEN = {
     "_load_from_checkpoint": (["resume_from_checkpoint", "model"], "train"),
     "_prepare_for_training": (["max_steps", "train_dataloader"], "_inner_training_loop"),
+    "_save_optimizer_and_scheduler": (["output_dir"], "_save_checkpoint"),
     "_run_epoch": ([], "_inner_training_loop"),
     "_clip_grad_norm": (["model"], "_run_epoch"),
     "_get_grad_norm": (["model", "grad_norm"], "_run_epoch"),

@@ -9,17 +9,24 @@ from transformers import Trainer
 from fastdp.errors import FastDPError
 from fastdp.integrations.huggingface._compat import check_private_methods, has_own_sampler
 
-_ONE_OR_DDP = "Train on one device, or on several with torchrun and DDP"
+_SUPPORTED = "Train on one device, or on several with torchrun, and for FSDP2 with fsdp=True"
+# A trainer that defines one of these has a loss or batches of its own.
+_REPLACED = ("compute_loss", "training_step", "get_train_dataloader", "get_batch_samples")
 
 
 def _problems(trainer: Trainer) -> Iterator[str]:
     args, kind = trainer.args, trainer.accelerator.distributed_type.name
-    if kind in ("DEEPSPEED", "FSDP", "MEGATRON_LM", "XLA"):
-        yield f"{kind}, which runs backward or the step in its own way. {_ONE_OR_DDP}"
-    if args.parallelism_config is not None or trainer.is_distributed_loading_by_transformers:
-        yield f"tensor, context or sequence parallelism. {_ONE_OR_DDP}"
+    if kind in ("DEEPSPEED", "MEGATRON_LM", "XLA"):
+        yield f"{kind}, which runs backward or the step in its own way. {_SUPPORTED}"
+    plugin = getattr(trainer.accelerator.state, "fsdp_plugin", None)
+    if kind == "FSDP" and getattr(plugin, "fsdp_version", 1) != 2:
+        yield "FSDP1, which flattens the parameters. Set fsdp_config={'version': 2}"
+    if args.parallelism_config is not None:
+        yield f"a parallelism_config, as for tensor or context parallelism. {_SUPPORTED}"
+    if trainer.is_distributed_loading_by_transformers:
+        yield f"a model that its distributed_config has split. Load it whole. {_SUPPORTED}"
     if args.n_gpu > 1:
-        yield f"DataParallel, which one process with several visible GPUs uses. {_ONE_OR_DDP}"
+        yield f"DataParallel, which one process with several visible GPUs uses. {_SUPPORTED}"
     if args.torch_compile:
         yield "torch_compile, whose wrapper the private step bypasses. Call model.compile() instead"
     if args.auto_find_batch_size:
@@ -44,6 +51,19 @@ def check_trainer(trainer: Trainer) -> None:
     check_private_methods()
     for problem in _problems(trainer):
         raise FastDPError(f"{type(trainer).__name__} cannot train privately with {problem}.")
+
+
+def check_bases(kind: type, private: type, known: tuple[type, ...]) -> None:
+    """Refuses a mixture with another trainer, whose methods those of `private` would hide."""
+    for base in kind.__mro__[kind.__mro__.index(private) + 1 :]:
+        hidden = [name for name in _REPLACED if name in vars(base)]
+        if hidden and not any(issubclass(one, base) for one in known):
+            raise FastDPError(
+                f"{kind.__name__} mixes DPTrainer with {base.__name__}, whose {hidden[0]} would be "
+                "ignored. For TRL, use DPSFTTrainer or DPDPOTrainer from fastdp.integrations.trl. "
+                "Otherwise subclass DPTrainer alone, and return one loss per record from "
+                "compute_loss."
+            )
 
 
 def check_padding(batch: Any) -> None:

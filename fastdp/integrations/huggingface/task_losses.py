@@ -4,7 +4,7 @@ The model's own loss is averaged over the batch's tokens, so it is only ever use
 """
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -12,12 +12,13 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fastdp.errors import FastDPError
+from fastdp.integrations.huggingface.fused_head import through_head
 from fastdp.kernels.numerics import wide
-from fastdp.losses import causal_lm_loss, token_cross_entropy
+from fastdp.losses import fused_cross_entropy, token_cross_entropy
 
 _SPAN = ("start_positions", "end_positions")
 _TARGETS = ("labels", "shift_labels", *_SPAN)
-_IGNORED = -100
+IGNORED = -100
 
 
 def _unknown(model: nn.Module, cause: str) -> FastDPError:
@@ -44,6 +45,18 @@ def model_inputs(model: nn.Module, inputs: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in inputs.items() if name not in unused}
 
 
+def fused_inputs(model: Any, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    """`model_inputs` with no targets at all, as the model would apply its own loss to them."""
+    given = model_inputs(model, inputs)
+    if "labels" in given:
+        if not hasattr(model, "prepare_decoder_input_ids_from_labels"):
+            raise FastDPError("fused_loss needs decoder_input_ids in this model's batches")
+        given["decoder_input_ids"] = model.prepare_decoder_input_ids_from_labels(
+            given.pop("labels")
+        )
+    return given
+
+
 def _output(model: nn.Module, outputs: Any, name: str) -> Tensor:
     found = outputs.get(name) if isinstance(outputs, Mapping) else None
     if not isinstance(found, Tensor):
@@ -51,28 +64,60 @@ def _output(model: nn.Module, outputs: Any, name: str) -> Tensor:
     return found
 
 
-def _virtual_tokens(model: nn.Module, logits: Tensor, labels: Tensor) -> int:
-    """The length of a learned prompt, which comes first and has no labels."""
-    config = getattr(model, "active_peft_config", None)
-    prompted = getattr(config, "is_prompt_learning", False)
-    return max(logits.shape[1] - labels.shape[1], 0) if prompted else 0
+def has_learned_prompt(model: nn.Module) -> bool:
+    return getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False)
 
 
-def _token_losses(
-    model: nn.Module, logits: Tensor, inputs: Mapping[str, Any], smoothing: float
-) -> Tensor:
+def _targets(model: nn.Module, rows: Tensor, inputs: Mapping[str, Any]) -> Tensor:
+    """The token that each of `rows`, which are logits or hidden states, is to predict."""
     shifted = inputs.get("shift_labels") is not None
     labels = inputs["shift_labels" if shifted else "labels"]
-    if labels.dim() == 2:
-        labels = F.pad(labels, (_virtual_tokens(model, logits, labels), 0), value=_IGNORED)
-    if labels.shape != logits.shape[:-1] or labels.is_floating_point():
+    if labels.dim() == 2 and has_learned_prompt(model):
+        # It comes first, and has no labels.
+        labels = F.pad(labels, (max(rows.shape[1] - labels.shape[1], 0), 0), value=IGNORED)
+    if labels.shape != rows.shape[:-1] or labels.is_floating_point():
         raise _unknown(
-            model, f"logits {list(logits.shape)} have {labels.dtype} labels {list(labels.shape)}"
+            model, f"logits {list(rows.shape)} have {labels.dtype} labels {list(labels.shape)}"
         )
     generates = getattr(_base(model), "can_generate", bool)()
-    causal = generates and not shifted and not _is_encoder_decoder(model)
-    losses = causal_lm_loss if causal else token_cross_entropy
-    return losses(logits, labels, label_smoothing=smoothing)
+    if generates and not shifted and not _is_encoder_decoder(model):
+        return F.pad(labels, (0, 1), value=IGNORED)[..., 1:]
+    return labels
+
+
+class TokenLosses(NamedTuple):
+    """A language model's cross-entropies."""
+
+    losses: Tensor  # `[B,T]`, or the sum of each sequence as `[B,1]`.
+    is_labelled: Tensor  # `[B,T]`.
+    outputs: Any  # The model's, unless the loss was fused.
+
+    def means(self) -> Tensor:
+        return self.losses.sum(1) / self.is_labelled.sum(1).clamp(min=1)
+
+
+def token_losses(
+    model: nn.Module, inputs: Mapping[str, Any], smoothing: float, *, fused: bool, summed: bool
+) -> TokenLosses:
+    """Calls a language model. With `summed`, only the sum of each sequence's losses is needed."""
+    options: dict[str, Any] = {"reduction": "sum", "label_smoothing": smoothing}
+    targets: list[Tensor] = []
+
+    def as_samples(rows: Tensor) -> tuple[Tensor, Tensor]:
+        targets.append(_targets(model, rows, inputs).to(rows.device))
+        return (rows, targets[-1]) if summed else (rows.flatten(0, 1), targets[-1].flatten())
+
+    def fused_losses(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        rows, labels = as_samples(hidden)
+        return fused_cross_entropy(rows, weight, labels, bias, **options)
+
+    if fused:
+        outputs, losses = None, through_head(model, fused_inputs(model, inputs), fused_losses)
+    else:
+        outputs = model(**model_inputs(model, inputs))
+        logits = _output(model, outputs, "logits")
+        losses = token_cross_entropy(*as_samples(logits), **options).view(len(logits), -1)
+    return TokenLosses(losses, targets[-1] != IGNORED, outputs)
 
 
 def _sequence_losses(model: nn.Module, logits: Tensor, labels: Tensor, smoothing: float) -> Tensor:
@@ -101,7 +146,7 @@ def _span_losses(model: nn.Module, outputs: Any, inputs: Mapping[str, Any]) -> T
         if mask is not None and mask.shape == logits.shape:
             # The stock softmax takes in the padding, whose length is another record's.
             logits, length = logits.masked_fill(mask == 0, -torch.inf), mask.sum(1)
-        positions = positions.masked_fill(positions >= length, _IGNORED)
+        positions = positions.masked_fill(positions >= length, IGNORED)
         halves.append(token_cross_entropy(logits, positions))
     return (halves[0] + halves[1]) / 2
 
@@ -117,7 +162,9 @@ def task_losses(
     logits = _output(model, outputs, "logits")
     if logits.dim() == 2:
         return _sequence_losses(model, logits, inputs["labels"], label_smoothing)
-    return _token_losses(model, logits, inputs, label_smoothing)
+    return token_cross_entropy(
+        logits, _targets(model, logits, inputs), label_smoothing=label_smoothing
+    )
 
 
 class _WideCrossEntropy(TorchFunctionMode):

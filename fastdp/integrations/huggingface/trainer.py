@@ -1,9 +1,7 @@
 """A `Trainer` whose every step is one Poisson draw, clipped per record, with noise."""
 
 import functools
-import json
-import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,19 +16,24 @@ from fastdp._distributed.ddp import unwrapped
 from fastdp._engine.clip_functions import Bounds
 from fastdp.errors import FastDPError
 from fastdp.integrations.coupling_check import CouplingCheck
-from fastdp.integrations.huggingface import refusals
+from fastdp.integrations.huggingface import privacy_files, refusals
+from fastdp.integrations.huggingface.fused_head import check_logits
 from fastdp.integrations.huggingface.task_losses import (
     check_against_model,
+    fused_inputs,
     model_inputs,
     task_losses,
+    token_losses,
 )
 from fastdp.integrations.private_run import PrivateRun
-from fastdp.integrations.trainer_loader import Part, PartLoader
+from fastdp.integrations.shadowing import shadowed
+from fastdp.integrations.trainer_loader import Part, PartLoader, Split
 from fastdp.privacy.accountant import Accountant
 from fastdp.privacy.adaptive import AdaptiveBound
 from fastdp.privacy.optimizer import wrapper_chain
+from fastdp.privacy.statement import PrivacyStatement
+from fastdp.privacy.units import PrivacyUnit
 
-PRIVACY_FILE = "privacy.json"
 # Takes the place of fp16's GradScaler.
 _FP16_LOSS_SCALE = 1024.0
 _RECORDS_CHECKED = 4
@@ -53,7 +56,7 @@ class DPTrainer(Trainer):
     A step draws each record with one probability, `sample_rate`, and divides the sum by
     `per_device_train_batch_size * gradient_accumulation_steps * world_size`. At the default rate,
     it draws at most that many on average. The weights are (ε, δ)-private for adding or removing
-    one record. The logged loss is not private.
+    one record, or one `privacy_unit`. The logged loss is not private.
 
     Args:
         target_delta: δ, for the target and for the ε in the logs.
@@ -64,6 +67,10 @@ class DPTrainer(Trainer):
         accountant: "pld" or "rdp".
         adaptive: How the bound moves under `clipping="adaptive"`.
         clipper_options: For `fastdp.Clipper`, such as `clipping`, `schedule` and `loss_scale`.
+        privacy_unit: Makes the records with one id a unit: the name of their column, or the id of
+            each record. A step then draws units, and clips the mean gradient of each one's records.
+        max_records_per_unit: A unit with more gives each draw a random choice of that many.
+        fused_loss: Trains a language model without holding all its logits.
 
     Raises:
         FastDPError: For a setting under which the guarantee would not hold, which it names.
@@ -87,6 +94,11 @@ class DPTrainer(Trainer):
         True
     """
 
+    # The trainers whose loss and batches this class replaces knowingly.
+    _replaces: tuple[type, ...] = (Seq2SeqTrainer,)
+    # For the statement.
+    _packages: tuple[str, ...] = ("transformers",)
+
     def __init__(
         self,
         *trainer_args: Any,
@@ -98,9 +110,16 @@ class DPTrainer(Trainer):
         accountant: str = "pld",
         adaptive: AdaptiveBound | None = None,
         clipper_options: Mapping[str, Any] | None = None,
+        privacy_unit: PrivacyUnit | None = None,
+        max_records_per_unit: int | None = None,
+        fused_loss: bool = False,
         **trainer_kwargs: Any,
     ) -> None:
+        refusals.check_bases(type(self), DPTrainer, self._replaces)
         super().__init__(*trainer_args, **trainer_kwargs)
+        if fused_loss and self.compute_loss_func is not None:
+            raise ValueError("compute_loss_func needs the logits, which fused_loss does not form")
+        self._fused_loss = fused_loss
         self._run = PrivateRun(
             target_epsilon=target_epsilon,
             noise_multiplier=noise_multiplier,
@@ -110,8 +129,10 @@ class DPTrainer(Trainer):
             accountant=accountant,
             adaptive=adaptive,
             clipper_options=clipper_options,
+            privacy_unit=privacy_unit,
+            max_records_per_unit=max_records_per_unit,
         )
-        refusals.check_trainer(self)
+        self._check_settings()
 
     @property
     def epsilon(self) -> float:
@@ -127,8 +148,12 @@ class DPTrainer(Trainer):
     def accountant(self) -> Accountant:
         return self._run.accountant
 
+    def privacy_statement(self) -> PrivacyStatement:
+        """The guarantee so far: `str()` gives it as text, and `to_json()` as JSON."""
+        return self._run.statement(*self._packages)
+
     def train(self, *args: Any, **kwargs: Any) -> Any:
-        refusals.check_trainer(self)
+        self._check_settings()
         # It would have scaled gradients clipped, and skip steps because of the data.
         self.accelerator.scaler = None
         try:
@@ -140,14 +165,15 @@ class DPTrainer(Trainer):
 
     def get_train_dataloader(self) -> Any:
         """Physical batches of at most `per_device_train_batch_size` records."""
-        args, dataset, collate = self.args, self.train_dataset, self.data_collator
+        args, dataset = self.args, self.train_dataset
         if dataset is None:
             raise ValueError("Training needs a train_dataset")
+        units, (split, collate) = self._run.units_of(dataset), self._batching()
         if _is_arrow_dataset(dataset):
             dataset = self._remove_unused_columns(dataset, description="training")
         else:
             collate = self._get_collator_with_removed_columns(collate, description="training")
-        workers, limit = args.dataloader_num_workers, args.per_device_train_batch_size
+        workers = args.dataloader_num_workers
         settings = {
             "collate_fn": collate,
             "num_workers": workers,
@@ -164,8 +190,9 @@ class DPTrainer(Trainer):
             dataset,
             self.get_total_train_batch_size(args),
             args.gradient_accumulation_steps,
-            lambda _, rows: math.ceil(rows / limit),
+            split,
             self._run.sample_rate,
+            units,
             settings,
         )
 
@@ -204,7 +231,7 @@ class DPTrainer(Trainer):
                     "the gradients of the others. See fastdp.losses."
                 )
             part.check_losses(len(losses))
-            clipper.backward(losses)
+            clipper.backward(losses, owners=self._owners(batch))
             if self._coupling is not None:
                 self._coupling.after_backward(part)
             self._draw_loss += losses.detach().sum().to(self._draw_loss) / part.draw_rows
@@ -222,10 +249,12 @@ class DPTrainer(Trainer):
         num_items_in_batch: Tensor | int | None = None,
     ) -> Any:
         """One loss per record, `[B]`, which depends on that record alone."""
-        inner = self.accelerator.unwrap_model(model)
+        inner, smoothing = self.accelerator.unwrap_model(model), self.args.label_smoothing_factor
+        if self._fused_loss and not return_outputs:
+            return token_losses(inner, inputs, smoothing, fused=True, summed=True).means()
         outputs = model(**model_inputs(inner, inputs))
         if self.compute_loss_func is None:
-            losses = task_losses(inner, outputs, inputs, self.args.label_smoothing_factor)
+            losses = task_losses(inner, outputs, inputs, smoothing)
         else:
             losses = self.compute_loss_func(outputs, inputs.get("labels"), num_items_in_batch=None)
         return (losses, outputs) if return_outputs else losses
@@ -242,29 +271,58 @@ class DPTrainer(Trainer):
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Writes the spent budget and then the model, so that no weights are saved without it."""
+        folder = Path(output_dir or self.args.output_dir or ".")
         if self.args.should_save:
-            folder = Path(output_dir or self.args.output_dir or ".")
-            folder.mkdir(parents=True, exist_ok=True)
-            state = {"epsilon": self.epsilon, "delta": self._run.delta, **self._run.state_dict()}
-            partial = folder / f"{PRIVACY_FILE}.partial"
-            partial.write_text(json.dumps(state, indent=2) + "\n", encoding="utf-8")
-            partial.replace(folder / PRIVACY_FILE)
+            privacy_files.save(folder, self._run, statement := self.privacy_statement())
+            privacy_files.update_card(folder, statement)
         super().save_model(output_dir, _internal_call)
+        if self.args.should_save:
+            privacy_files.update_card(folder, statement)  # PEFT has written one.
+
+    def create_model_card(self, *args: Any, **kwargs: Any) -> None:
+        """Writes the stock card, with the privacy statement."""
+        super().create_model_card(*args, **kwargs)
+        if self.is_world_process_zero():
+            privacy_files.update_card(Path(self.args.output_dir), self.privacy_statement())
+
+    def _check_settings(self) -> None:
+        refusals.check_trainer(self)
+
+    def _batching(self) -> tuple[Split, Callable[[Any], Any]]:
+        """How draws are split into physical batches, and how those are collated."""
+        limit = self.args.per_device_train_batch_size
+        return lambda _, draw: draw.within(limit), self.data_collator
+
+    def _owners(self, batch: Mapping[str, Any]) -> Tensor | None:
+        """The record of each token, if records are packed."""
+        return None
+
+    def _has_company(self) -> bool:
+        """Whether records can share a physical batch."""
+        return self.args.per_device_train_batch_size > 1
+
+    def _check_loss(self, single_records: Iterable[Mapping[str, Any]]) -> None:
+        """Refuses a model for which the built-in loss is not the right one."""
+        if self._fused_loss:
+            single_records = list(single_records)
+            check_logits(self.model, (fused_inputs(self.model, one) for one in single_records))
+        if self.compute_loss_func is None and type(self).compute_loss is DPTrainer.compute_loss:
+            check_against_model(self.model, single_records)
 
     def _load_from_checkpoint(
         self, resume_from_checkpoint: str, model: nn.Module | None = None
     ) -> None:
-        path = Path(resume_from_checkpoint, PRIVACY_FILE)
-        if path.parent.is_dir() and not path.is_file():
-            raise FastDPError(
-                f"{path} is missing, so the checkpoint's ε is unknown. To start from weights that "
-                "are public, load them with from_pretrained instead."
-            )
-        try:
-            self._run.load_state_dict(json.loads(path.read_text(encoding="utf-8-sig")))
-        except (OSError, ValueError) as error:
-            raise ValueError(f"Cannot resume from {path}: {error}") from error
+        privacy_files.load(Path(resume_from_checkpoint), self._run)
         super()._load_from_checkpoint(resume_from_checkpoint, model)
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        save, private = super()._save_optimizer_and_scheduler, self._run.optimizer
+        if private is None or not self.is_fsdp_enabled:
+            save(output_dir)
+            return
+        # Torch's distributed checkpoints take a step at a learning rate of zero, to create a state.
+        with shadowed(self._optimizer_holder(), "optimizer", private.original_optimizer):
+            private.__fastdp_step__.sum.apply(functools.partial(save, output_dir))
 
     def _prepare_for_training(self, max_steps: int, train_dataloader: Any, *args: Any) -> Any:
         if not isinstance(train_dataloader, PartLoader):
@@ -285,9 +343,8 @@ class DPTrainer(Trainer):
             defaults["loss_scale"] = _FP16_LOSS_SCALE
         if _is_checkpointed(self.model) and not _trains_adapters(self.model):
             defaults["schedule"] = "two_pass"  # One pass would hold every layer's activations.
-        has_company = self.args.per_device_train_batch_size > 1
         self._coupling = (
-            CouplingCheck(self.model, self._loader, self._losses) if has_company else None
+            CouplingCheck(self.model, self._loader, self._losses) if self._has_company() else None
         )
         holder = self._optimizer_holder()
         inner = holder.optimizer
@@ -298,10 +355,8 @@ class DPTrainer(Trainer):
         for mode in ("train", "eval"):  # Schedule-free optimizers have them.
             if hasattr(inner, mode):
                 setattr(holder.optimizer, mode, getattr(inner, mode))
-        if self.compute_loss_func is None and type(self).compute_loss is DPTrainer.compute_loss:
-            self.model.eval()
-            batches = self._loader.single_records(_RECORDS_CHECKED)
-            check_against_model(self.model, map(self._prepare_inputs, batches))
+        self.model.eval()
+        self._check_loss(map(self._prepare_inputs, self._loader.single_records(_RECORDS_CHECKED)))
 
     def _losses(self, batch: Any, rows: int | None = None) -> Any:
         with self.compute_loss_context_manager():

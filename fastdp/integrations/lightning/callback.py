@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -15,25 +15,17 @@ from fastdp.integrations.coupling_check import CouplingCheck
 from fastdp.integrations.lightning import _compat
 from fastdp.integrations.lightning.refusals import check_fit, check_loader, refusal
 from fastdp.integrations.private_run import PrivateRun
+from fastdp.integrations.shadowing import shadowed
 from fastdp.integrations.trainer_loader import PartLoader
 from fastdp.privacy.accountant import Accountant
 from fastdp.privacy.adaptive import AdaptiveBound
+from fastdp.privacy.draws import Draw
 from fastdp.privacy.loader import checked_batches, settings_of
+from fastdp.privacy.statement import PrivacyStatement
+from fastdp.privacy.units import PrivacyUnit
 
 # The attribute in which a trainer keeps the run of its latest callback.
 _RUN = "_fastdp_run"
-
-
-@contextlib.contextmanager
-def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Shadows a method on one object."""
-    earlier = {name: vars(owner)[name]} if name in vars(owner) else {}
-    vars(owner)[name] = value
-    try:
-        yield
-    finally:
-        vars(owner).pop(name, None)
-        vars(owner).update(earlier)
 
 
 def _step_as_forward(module: LightningModule, *args: Any, **kwargs: Any) -> Any:
@@ -44,7 +36,7 @@ def _step_as_forward(module: LightningModule, *args: Any, **kwargs: Any) -> Any:
             redirection.close()  # The step may call the real forward.
             return module.training_step(*args, **kwargs)
 
-        redirection.enter_context(_replaced(module, "forward", forward))
+        redirection.enter_context(shadowed(module, "forward", forward))
         return module(*args, **kwargs)
 
 
@@ -56,7 +48,7 @@ def _trial_losses(trainer: Trainer, is_mean: bool, batch: Any, rows: int) -> Ten
     """What `training_step` gives for a batch that is not trained on, and logs nothing."""
     module = trainer.lightning_module
     arguments = _compat.step_arguments(trainer, batch)
-    silenced = _replaced(module, "log", lambda *_, **__: None)
+    silenced = shadowed(module, "log", lambda *_, **__: None)
     with silenced, trainer.precision_plugin.train_step_context():
         loss = _loss_in(module.training_step(*arguments))
     if not isinstance(loss, Tensor):
@@ -82,6 +74,9 @@ class DPCallback(Callback):
         accountant: "pld" or "rdp".
         adaptive: How the bound moves under `clipping="adaptive"`.
         clipper_options: For `fastdp.Clipper`, such as `clipping`, `schedule` and `loss_scale`.
+        privacy_unit: Makes the records with one id a unit: the name of their column, or the id of
+            each record. Batch sizes then count units, and each is drawn and clipped whole.
+        max_records_per_unit: A unit with more gives each draw a random choice of that many.
 
     Raises:
         FastDPError: From `fit`, for a set-up under which the guarantee would not hold.
@@ -116,6 +111,8 @@ class DPCallback(Callback):
         accountant: str = "pld",
         adaptive: AdaptiveBound | None = None,
         clipper_options: Mapping[str, Any] | None = None,
+        privacy_unit: PrivacyUnit | None = None,
+        max_records_per_unit: int | None = None,
     ) -> None:
         self._run = PrivateRun(
             target_epsilon=target_epsilon,
@@ -126,6 +123,8 @@ class DPCallback(Callback):
             accountant=accountant,
             adaptive=adaptive,
             clipper_options=clipper_options,
+            privacy_unit=privacy_unit,
+            max_records_per_unit=max_records_per_unit,
         )
         # Undoes all that one fit has changed.
         self._changes = contextlib.ExitStack()
@@ -147,6 +146,10 @@ class DPCallback(Callback):
     @property
     def accountant(self) -> Accountant:
         return self._run.accountant
+
+    def privacy_statement(self) -> PrivacyStatement:
+        """The guarantee so far: `str()` gives it as text, and `to_json()` as JSON."""
+        return self._run.statement("lightning")
 
     @property
     def state_key(self) -> str:
@@ -184,7 +187,7 @@ class DPCallback(Callback):
             (trainer.strategy, "training_step", functools.partial(self._training_step, trainer)),
             (trainer.precision_plugin, "backward", self._backward),
         ):
-            self._changes.enter_context(_replaced(owner, name, replacement))
+            self._changes.enter_context(shadowed(owner, name, replacement))
         self._changes.callback(self._run.stop)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -236,16 +239,18 @@ class DPCallback(Callback):
         _compat.seed_workers(loader, trainer.global_rank)
         progress = trainer.fit_loop.epoch_loop.batch_progress
 
-        def parts(draw: int, rows: int) -> int:
+        def split(number: int, draw: Draw) -> list[int]:
             # A checkpoint from within a step leaves fewer batches until Lightning's next one.
-            return accumulation - (progress.current.ready % accumulation if draw == 0 else 0)
+            done = progress.current.ready % accumulation if number == 0 else 0
+            return draw.in_parts(accumulation - done)
 
         self._loader = PartLoader(
             loader.dataset,
             checked_batches(loader).batch_size * accumulation * trainer.world_size,
             accumulation,
-            parts,
+            split,
             self._run.sample_rate,
+            self._run.units_of(loader.dataset),
             settings_of(loader),
         )
         return self._loader

@@ -16,25 +16,29 @@ from fastdp._distributed.collectives import check_group
 from fastdp._distributed.ddp import is_wrapper
 from fastdp._distributed.gathering import save_gathered
 from fastdp._engine.clip_functions import ADAPTIVE, FLAT, Bounds
+from fastdp._engine.time_major import TimeMajorObjective
 from fastdp._torch_compat.fsdp import sharded_modules
 from fastdp.clipper import Clipper
-from fastdp.errors import FastDPError
 from fastdp.integrations.opacus.checkpoints import ACCOUNTANT_KEY, MODULE_KEY, restore
 from fastdp.integrations.opacus.criterion import PerSampleCriterion, check_criterion
 from fastdp.integrations.opacus.grad_sample import GradSampleHooks, GradSampleModule
+from fastdp.integrations.opacus.private_loader import divisor_of, private_loader
 from fastdp.nn.convert import check_model
 from fastdp.nn.validator import ModuleValidator
 from fastdp.ops.checks import positive
 from fastdp.privacy import checkpoint
 from fastdp.privacy.accountant import Accountant
 from fastdp.privacy.adaptive import AdaptiveBound
-from fastdp.privacy.loader import PoissonLoader, disjoint_loader, source_of
+from fastdp.privacy.loader import source_of
 from fastdp.privacy.optimizer import DPOptimizer, checked_inner
 from fastdp.privacy.schedules import Schedule
+from fastdp.privacy.statement import PrivacyStatement, warn_of_large_delta
+from fastdp.privacy.units import PrivacyUnit
 
 # Opacus's ways to the same per-sample gradients. The ghost modes change what is returned.
 _GHOST_MODES = ("ghost", "ghost_fsdp")
 _MODES = ("hooks", "functorch", "ew", "hooks_fsdp", *_GHOST_MODES)
+_SAMPLING_OPTIONS = ("sample_rate", "privacy_unit", "max_records_per_unit")
 _CLIPPER_OPTIONS = ("schedule", "loss_scale", "routes")
 _ADAPTIVE_OPTIONS = {
     "target_unclipped_quantile": "quantile",
@@ -48,8 +52,8 @@ _ADAPTIVE_OPTIONS = {
 class PrivacyEngine:
     """Makes a model, an optimizer and a loader private, and keeps the ε of one dataset.
 
-    The weights are (ε, δ)-differentially private for adding or removing one record of the dataset.
-    A step that cannot be accounted raises a `FastDPError` and is not taken.
+    The weights are (ε, δ)-differentially private for adding or removing one record of the dataset,
+    or one `privacy_unit`. A step that cannot be accounted raises a `FastDPError` and is not taken.
 
     Args:
         accountant: "prv" or "pld", which are the same, or "rdp".
@@ -73,6 +77,9 @@ class PrivacyEngine:
         >>> round(engine.get_epsilon(delta=1e-5), 1)
         4.2
     """
+
+    # The most units of privacy in any loader so far.
+    _units = 0
 
     def __init__(
         self,
@@ -121,6 +128,8 @@ class PrivacyEngine:
         sample_rate: float | None = None,
         expected_batch_size: float | None = None,
         process_group: Any = None,
+        privacy_unit: PrivacyUnit | None = None,
+        max_records_per_unit: int | None = None,
         **kwargs: Any,
     ) -> tuple[Any, ...]:
         """Returns `(module, optimizer, data_loader)`; in "ghost" mode the criterion comes third.
@@ -130,6 +139,10 @@ class PrivacyEngine:
         `loss_scale` and `routes` go to the `Clipper`. With several ranks, each is given the same
         loader, whose batch size is that of all together; `process_group` names them if they are
         neither the wrapper's nor the default group.
+
+        `privacy_unit` makes the records with one id a unit, such as a user. It is the name of their
+        column, or the id of each record. The batch size then counts units, and each is drawn and
+        clipped whole, with a random choice of `max_records_per_unit` records if it has more.
 
         `optimizer` may be a list of optimizers that share the parameters out. Until the returned
         module's `to_standard_module()` or `cleanup()`, only the returned optimizer can step.
@@ -145,18 +158,25 @@ class PrivacyEngine:
             optimizer.original_optimizer if isinstance(optimizer, DPOptimizer) else optimizer
         )
         adaptive = _adaptive_bound(kwargs) if clipping == ADAPTIVE else None
-        _check_options(kwargs, grad_sample_mode, batch_first)
+        _check_options(kwargs, grad_sample_mode)
         _check_parameters(module, optimizer)
+        ModuleValidator.validate(module, strict=True)
         positive("noise_multiplier", noise_multiplier, or_zero=True)
         if grad_sample_mode in _GHOST_MODES:
             criterion = nn.CrossEntropyLoss() if criterion is None else criterion
             check_criterion(criterion, loss_reduction)
         if check_group(process_group) is None and is_wrapper(module):
             process_group = vars(module).get("process_group")
-        loader = _private_loader(
-            data_loader, poisson_sampling, sample_rate, rand_on_empty, process_group
+        loader = private_loader(
+            data_loader,
+            poisson_sampling,
+            sample_rate=sample_rate,
+            pad_empty=rand_on_empty,
+            process_group=process_group,
+            privacy_unit=privacy_unit,
+            max_records_per_unit=max_records_per_unit,
         )
-        divisor = _divisor(loader, loss_reduction, expected_batch_size)
+        divisor = divisor_of(loader, loss_reduction, expected_batch_size)
         seed = self._seed(noise_generator)
         if adaptive is not None:
             adaptive.split(noise_multiplier, divisor)
@@ -179,6 +199,8 @@ class PrivacyEngine:
         except BaseException:
             clipper.remove()
             raise
+        if not batch_first:
+            clipper.__fastdp_core__.scalar_objective = TimeMajorObjective
         step = private.__fastdp_step__
         step.noise_draws, step.averages_batches = (
             4 if self.secure_mode else 1,
@@ -187,6 +209,7 @@ class PrivacyEngine:
         private.account(loader, self.accountant)
         step.keep()
         self._warn(loader)
+        self._units = max(self._units, step.ledger.source.num_samples if step.ledger else 0)
         wrapped = (
             GradSampleModule(module, _clipper=clipper)
             if wrap_model
@@ -218,8 +241,10 @@ class PrivacyEngine:
         **kwargs: Any,
     ) -> tuple[Any, ...]:
         """`make_private` with the σ that brings ε, with what is spent, to the target."""
-        loader = _private_loader(data_loader, poisson_sampling, kwargs.get("sample_rate"), False)
-        rate = getattr(source_of(loader), "sample_rate", None)
+        sampling = {name: kwargs.get(name) for name in _SAMPLING_OPTIONS}
+        loader = private_loader(data_loader, poisson_sampling, **sampling)
+        source: Any = source_of(loader)
+        rate = source.sample_rate
         noise_multiplier = self.accountant.calibrate(
             target_epsilon=target_epsilon,
             target_delta=target_delta,
@@ -227,8 +252,9 @@ class PrivacyEngine:
             steps=math.ceil(positive("epochs", epochs) * (len(loader) if rate else 1)),
             epsilon_tolerance=epsilon_tolerance,
         )
+        warn_of_large_delta(target_delta, source.num_samples)
         if len(self.accountant):
-            spent, last = self.get_epsilon(target_delta), self.accountant.history[-1]
+            spent, last = self.accountant.get_epsilon(target_delta), self.accountant.history[-1]
             warnings.warn(
                 f"This PrivacyEngine has spent ε={spent:.3g} already, which counts towards "
                 f"target_epsilon={target_epsilon:g}, so the noise multiplier is "
@@ -255,7 +281,15 @@ class PrivacyEngine:
 
     def get_epsilon(self, delta: float) -> float:
         """An upper bound on the ε spent so far."""
-        return self.accountant.get_epsilon(delta)
+        epsilon = self.accountant.get_epsilon(delta)
+        warn_of_large_delta(delta, self._units)
+        return epsilon
+
+    def privacy_statement(self, delta: float) -> PrivacyStatement:
+        """The guarantee so far: `str()` gives it as text, and `to_json()` as JSON."""
+        statement = PrivacyStatement.of(self.accountant, delta)
+        warn_of_large_delta(delta, self._units)
+        return statement
 
     def save_checkpoint(
         self,
@@ -346,17 +380,11 @@ def _adaptive_bound(options: dict[str, Any]) -> AdaptiveBound:
     return AdaptiveBound(**{_ADAPTIVE_OPTIONS[name]: options.pop(name) for name in given})
 
 
-def _check_options(others: dict[str, Any], mode: str, batch_first: bool) -> None:
+def _check_options(others: dict[str, Any], mode: str) -> None:
     if unknown := sorted(set(others) - set(_CLIPPER_OPTIONS)):
         raise TypeError(f"make_private does not support {', '.join(unknown)}")
     if mode not in _MODES:
         raise ValueError(f"grad_sample_mode must be one of {_MODES}, not {mode!r}")
-    if not batch_first and mode not in _GHOST_MODES:
-        raise FastDPError(
-            "batch_first=False is not supported for a scalar loss, whose samples are taken from "
-            "the first axis of the model's input. Transpose inside the model, or use "
-            "grad_sample_mode='ghost', whose criterion gives one loss per sample."
-        )
 
 
 def _check_parameters(module: nn.Module, optimizer: Optimizer) -> None:
@@ -366,36 +394,3 @@ def _check_parameters(module: nn.Module, optimizer: Optimizer) -> None:
             "The optimizer holds parameters that are not the module's. Build it from "
             "module.parameters(), after ModuleValidator.fix if you use that."
         )
-
-
-def _private_loader(
-    loader: DataLoader, poisson: bool, sample_rate: float | None, pad_empty: bool, group: Any = None
-) -> DataLoader:
-    source = source_of(loader)
-    if source is None and poisson:
-        return PoissonLoader.from_data_loader(
-            loader, sample_rate=sample_rate, pad_empty=pad_empty, process_group=group
-        )
-    if sample_rate not in (None, source and source.sample_rate):
-        raise ValueError(f"sample_rate={sample_rate} is not the rate at which the loader draws")
-    if source is None:
-        return disjoint_loader(loader, group)
-    if poisson and source.sample_rate is None:
-        raise ValueError("The loader was made with poisson_sampling=False: pass the original one")
-    source.pad_empty |= pad_empty
-    return loader
-
-
-def _divisor(loader: DataLoader, loss_reduction: str, given: float | None) -> float:
-    if loss_reduction == "sum":
-        if given is not None:
-            raise ValueError("expected_batch_size has no use with loss_reduction='sum'")
-        return 1.0
-    if given is None:
-        given = getattr(source_of(loader), "nominal_batch_size", None)
-    if given is None:
-        raise ValueError(
-            "Give expected_batch_size, a public constant: this loader has no batch_size, and one "
-            "worked out from the dataset's size would reveal that size."
-        )
-    return positive("expected_batch_size", given)
