@@ -35,7 +35,7 @@ from fastdp._engine.transfers import queued_to
 from fastdp._engine.units import UnitRows
 from fastdp._torch_compat import nodes, self_check
 from fastdp._torch_compat.runtime import without_subclass_functions
-from fastdp.errors import FastDPError
+from fastdp.errors import GAN_RECIPE, FastDPError
 from fastdp.kernels.numerics import wide
 from fastdp.nn.attachment import Attachment
 from fastdp.nn.convert import check_model, convert
@@ -259,11 +259,8 @@ class ClipperCore:
             sample_mask = _combined([keep, *self.sum.hooks.sample_mask()], objective)
             self.sum.check()
             # The diagnostics look at any batch, which need not be the loader's.
-            units = (
-                None
-                if action
-                else next(filter(None, self.sum.hooks.units(objective.records)), None)
-            )
+            found = () if action else self.sum.hooks.units(objective.records)
+            units = next(filter(None, found), None)
             with torch.no_grad(), backends.one_request():
                 if units is not None:
                     sample_mask, owners = self._join_units(objective, units, sample_mask, owners)
@@ -300,7 +297,7 @@ class ClipperCore:
         if not all(slot.is_cleared() for slot in self.slots):
             raise FastDPError(
                 "This forward pass has had a loss.backward() already, so each of its samples would "
-                "add to .grad twice. Add the losses up and call backward once."
+                f"add to .grad twice. Add the losses up and call backward once. {GAN_RECIPE}"
             )
 
     def _give_way(self) -> None:

@@ -1,4 +1,4 @@
-"""The one exception that fastdp raises on its own account."""
+"""The exception that fastdp raises on its own account."""
 
 
 class FastDPError(RuntimeError):
@@ -13,3 +13,7 @@ class FastDPError(RuntimeError):
         ...     print(str(error)[:35])
         The model (BatchNorm1d) is refused.
     """
+
+
+# For the refusals that a GAN's training loop runs into.
+GAN_RECIPE = "For a GAN, docs/gans.md has the critic's step and the generator's."

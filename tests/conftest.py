@@ -16,6 +16,9 @@ if not torch.cuda.is_available():
     os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 
+# TRL reports each trainer that is made.
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
 # Files whose tests build something or start processes.
 LONG_TESTS = (
     "tests/cuda/",
@@ -25,6 +28,7 @@ LONG_TESTS = (
     "tests/benchmarks/test_gpu_report.py",
     "tests/engine/sites/test_contract.py",
     "tests/distributed/",
+    "tests/integrations/test_torchrun.py",
 )
 
 

@@ -60,7 +60,7 @@ class PreparedBackward:
         return Measured(norms, self._clipping.squares, mask, self._clip_function.bound)
 
     def _add_part_of_unit(self, part: PartOfUnit) -> Tensor:
-        """Adds to the unit's own gradient, which its last part clips. Until then, no norm is known."""
+        """Adds to the unit's own gradient. Only its last part clips that, and has a norm."""
         objective, held = self._rows.objective, part.held
         grads = GradientPass(self._rows, self._sum.phases, set(objective.reached.values()), 1).run()
         self._sum.begin_batch(objective.records)

@@ -13,6 +13,13 @@ _MARK = "_fastdp_leaf"
 _ACTIVATION, _LONE_INPUT = "activation", "input"
 
 
+def without_offsets(inputs: list[Tensor]) -> list[Tensor]:
+    """Leaves out the int32 vectors beside one row of packed ids, which are not a larger batch."""
+    if not any(x.dim() == 2 and len(x) == 1 and x.dtype == torch.int64 for x in inputs):
+        return inputs
+    return [x for x in inputs if x.dim() != 1 or x.dtype != torch.int32]
+
+
 def is_broadcast(tensor: Tensor, others: list[Tensor]) -> bool:
     """Whether it is for all samples: `[1, ...]` beside a larger batch, or positions `[T]`."""
     if tensor.dim() == 0:

@@ -4,11 +4,12 @@ from typing import Any
 
 from torch import Tensor
 from torch.jit import ScriptModule
+from torch.nn import Parameter
 
 from fastdp._engine.graph import behind, is_site_node
 from fastdp._engine.parameters import Slot
 from fastdp._torch_compat import nodes
-from fastdp.errors import FastDPError
+from fastdp.errors import GAN_RECIPE, FastDPError
 
 # How samples can come to share a row, for `mixed`.
 MIXED_LATER = (
@@ -60,6 +61,7 @@ def outside_the_model(leaf: Tensor) -> FastDPError:
         f"The losses depend on a trainable tensor of shape {list(leaf.shape)} that is not a "
         "parameter of the clipper's model, and its gradient would not be clipped. Make it part of "
         "the model, give it to the Clipper in extra_parameters, freeze it or detach it."
+        + (f" {GAN_RECIPE}" if isinstance(leaf, Parameter) else "")
     )
 
 

@@ -18,7 +18,7 @@ from fastdp._engine.sites import contract
 from fastdp._engine.transfers import queued_to
 from fastdp._torch_compat import nodes, saved_values
 from fastdp._torch_compat.tensors import base_of
-from fastdp.errors import FastDPError
+from fastdp.errors import GAN_RECIPE, FastDPError
 
 
 class Batch(NamedTuple):
@@ -220,7 +220,10 @@ def objective_of(
     for option, value in options.items():
         if value is not None and value is not False and option != "retain_graph":
             raise refusal(f"it was given {option}")
-    if samples is None or other_sizes or loss.numel() != 1:
+    if other_sizes:
+        error = refusal("it is not a scalar over one batch, as its forward calls differ in size")
+        raise FastDPError(f"{error} {GAN_RECIPE}")
+    if samples is None or loss.numel() != 1:
         raise refusal("it is not a scalar over one batch, the samples' axis of the model's input")
     if samples > 1:
         objective.find_terms(loss_reduction, len(batches))

@@ -6,7 +6,7 @@ and the one is taken that the proof carries back to the samples' axis of the fir
 
 import functools
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -66,8 +66,8 @@ class TimeMajorObjective(ScalarObjective):
         layouts = {site: tally.layout(state, site.shape) for site, state in states.items()}
         return self._has_samples_axis(layouts)
 
-    def _has_samples_axis(self, layouts: dict[Any, Layout | None]) -> bool:
-        """Whether the first layer has the samples on an axis that can only be the input's second."""
+    def _has_samples_axis(self, layouts: Mapping[Any, Layout | None]) -> bool:
+        """Whether the first layer's samples lie on an axis that must be the input's second."""
         live = (site for site, layout in layouts.items() if layout is not SILENT)
         if (first := min(live, key=nodes.creation_order, default=None)) is None:
             return False

@@ -1,4 +1,4 @@
-"""Joins the losses of a unit's records, such as a user's, so that they are clipped as one sample."""
+"""Joins the losses of a unit's records, such as a user's, to be clipped as one sample."""
 
 from typing import Any, NamedTuple
 

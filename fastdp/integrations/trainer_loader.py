@@ -44,6 +44,7 @@ class _PartSampler(Sampler[list[int]]):
 
     def __init__(self, draws: Any, split: Split) -> None:
         self._draws, self._split = draws, split
+        draws.is_split_in_order = True
         self.waiting: deque[Part] = deque()
 
     def __iter__(self) -> Iterator[list[int]]:

@@ -1,10 +1,11 @@
-"""Turns a model's torch layers into DP layers."""
+"""Turns a model's torch layers into DP layers, and back."""
 
 from typing import TypeVar
 
 from torch import nn
 
 from fastdp import nn as dp
+from fastdp.nn.layers import DPLayer
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -43,3 +44,17 @@ def convert(model: Model) -> Model:
 
             module.__class__ = Conv1D
     return model
+
+
+def stock_class(module: nn.Module) -> type:
+    """The class that `convert` has taken the module from, or else its own."""
+    kind = type(module)
+    is_converted = issubclass(kind, DPLayer) and kind.__module__.startswith("fastdp.nn.")
+    return kind.__bases__[-1] if is_converted else kind
+
+
+def unconvert(model: nn.Module) -> None:
+    """Undoes `convert`, for each layer that has no clipper."""
+    for module in model.modules():
+        if isinstance(module, DPLayer) and vars(module).get("_port") is None:
+            module.__class__ = stock_class(module)

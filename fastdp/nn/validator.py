@@ -3,7 +3,8 @@
 import math
 import warnings
 from collections import OrderedDict
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 import torch
 from torch import nn
@@ -16,7 +17,7 @@ from fastdp._torch_compat.modules import (
     own_children,
 )
 from fastdp.errors import FastDPError
-from fastdp.nn.convert import check_model
+from fastdp.nn.convert import check_model, stock_class
 from fastdp.nn.copies import copy_model
 from fastdp.nn.frozen_norm import FrozenBatchNorm
 from fastdp.nn.inspection import forward_check, inspect_model
@@ -26,6 +27,18 @@ _INSTANCE_NORMS = {
     nn.BatchNorm2d: nn.InstanceNorm2d,
     nn.BatchNorm3d: nn.InstanceNorm3d,
 }
+
+
+class UnsupportedModuleError(FastDPError, ValueError):
+    """A module that the validator refuses. The name and the second base are Opacus's."""
+
+
+class ShouldReplaceModuleError(UnsupportedModuleError):
+    """A module that needs another in its place."""
+
+
+class IllegalModuleConfigurationError(UnsupportedModuleError):
+    """A module that needs other settings."""
 
 
 class ModuleValidator:
@@ -42,18 +55,25 @@ class ModuleValidator:
         'GroupNorm'
     """
 
+    # What users have registered for their own classes.
+    VALIDATORS: ClassVar[dict[type, Callable[[nn.Module], list[Any]]]] = {}
+    FIXERS: ClassVar[dict[type, Callable[..., nn.Module]]] = {}
+
     @classmethod
     def validate(cls, module: nn.Module, *, strict: bool = False) -> list[FastDPError]:
         """Returns a `FastDPError` for each module that is refused. `strict` raises them as one."""
         check_model(module)
         errors = [error for name, part in module.named_modules() if (error := _refusal(name, part))]
+        for part in module.modules():
+            if (registered := cls.VALIDATORS.get(stock_class(part))) is not None:
+                errors += registered(part)
         if not errors:
             try:
                 inspect_model(module)
             except FastDPError as error:
-                errors.append(error)
+                errors.append(UnsupportedModuleError(*error.args))
         if strict and errors:
-            raise FastDPError("\n".join(map(str, errors)))
+            raise UnsupportedModuleError("\n".join(map(str, errors)))
         return errors
 
     @classmethod
@@ -69,6 +89,7 @@ class ModuleValidator:
         replace_bn_with_in: bool = False,
         num_groups: int | None = None,
         freeze_statistics: bool = False,
+        **fixer_options: Any,
     ) -> nn.Module:
         """Returns a repaired copy, so make the optimizer afterwards.
 
@@ -82,6 +103,7 @@ class ModuleValidator:
             num_groups: By default gcd(32, channels), and 1 for `BatchNorm1d`.
             freeze_statistics: Has each BatchNorm keep its running statistics instead, also in
                 training, so that a pretrained model computes what it did. They must be public.
+            **fixer_options: For the fixers that were registered, which also get the first two.
 
         Raises:
             FastDPError: If a subclass of BatchNorm computes what a replacement would lose.
@@ -94,10 +116,17 @@ class ModuleValidator:
                 raise ValueError("replace_bn_with_in and num_groups exclude each other")
             if not isinstance(num_groups, int) or num_groups < 1:
                 raise ValueError(f"num_groups must be a positive integer, not {num_groups!r}")
+        if fixer_options and not any(stock_class(part) in cls.FIXERS for part in module.modules()):
+            raise TypeError(f"fix got {', '.join(fixer_options)}, which no registered fixer takes")
+        given = {"replace_bn_with_in": replace_bn_with_in, "num_groups": num_groups}
+        fixer_options |= {name: value for name, value in given.items() if value}
         module = copy_model(module)
         new: dict[Any, nn.Module] = {}
         for name, part in module.named_modules():
-            if isinstance(part, BatchNorm) and not _is_frozen(name, part):
+            if (fixer := cls.FIXERS.get(stock_class(part))) is not None:
+                device = next((one.device for one in part.parameters()), None)
+                new[part] = fixer(part, **fixer_options).to(device)
+            elif isinstance(part, BatchNorm) and not _is_frozen(name, part):
                 new[part] = _replacement(
                     name, part, replace_bn_with_in, num_groups, freeze_statistics
                 )
@@ -106,7 +135,10 @@ class ModuleValidator:
                 part.running_mean = part.running_var = part.num_batches_tracked = None
             elif isinstance(part, nn.Embedding | nn.EmbeddingBag):
                 _fix_embedding(part)
-        if not freeze_statistics and any(map(_has_learned, new)):
+        replaced = (
+            old for old in new if isinstance(old, BatchNorm) and type(old) not in cls.FIXERS
+        )
+        if not freeze_statistics and any(map(_has_learned, replaced)):
             warnings.warn(
                 "ModuleValidator.fix has dropped the statistics that this model's BatchNorm layers "
                 "had learned, so a pretrained model no longer computes its features. To keep "
@@ -132,7 +164,10 @@ def _refusal(name: str, module: nn.Module) -> FastDPError | None:
         if check := forward_check(name, module):
             check(module, ())
     except FastDPError as error:
-        return error
+        is_norm = isinstance(module, BatchNorm)
+        return (ShouldReplaceModuleError if is_norm else IllegalModuleConfigurationError)(
+            *error.args
+        )
     return None
 
 

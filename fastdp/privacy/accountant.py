@@ -167,9 +167,9 @@ class Accountant:
     def history(self) -> tuple[Steps, ...]:
         """`(noise_multiplier, sample_rate, steps)` for each stretch of equal steps."""
         return tuple(
-            Steps(*kind, _total(alike))
+            Steps(noise, rate, _total(alike))
             for stages in self._runs.values()
-            for kind, alike in itertools.groupby(stages, lambda stage: stage.entry[:2])
+            for (noise, rate), alike in itertools.groupby(stages, lambda stage: stage.entry[:2])
         )
 
     @history.setter

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 
 class Draw(NamedTuple):
-    """Each way to split it returns the ends of the physical batches, of which there is one at least."""
+    """The methods return the ends of the physical batches, of which there is one at least."""
 
     indices: list[int]
     # Where the records of each unit start, and where the last ones end. None if each is a unit.
@@ -25,7 +25,7 @@ class Draw(NamedTuple):
     def within(self, limit: float, cost: Callable[[int], float] | None = None) -> list[int]:
         """Batches whose records cost `limit` at most, at one each by default.
 
-        A unit is split only if it does not fit alone, and its parts then share no batch with others.
+        A unit is split only if it does not fit alone. Its parts then share no batch with others.
         """
         if cost is None and self.bounds is None:
             return self.in_parts(math.ceil(len(self.indices) / limit))

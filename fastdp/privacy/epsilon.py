@@ -85,24 +85,33 @@ def _step_pld(noise: float, rate: float, interval: float) -> Any:
     )
 
 
+def divergences(entry: Steps, orders: Sequence[float] | None) -> tuple[Any, Any]:
+    """The Rényi orders, and the divergence of the steps at each."""
+    noise = min(max(entry.noise_multiplier, _LEAST_NOISE), _MOST_NOISE)
+    used, each = _step_rdp(noise, entry.sample_rate, None if orders is None else tuple(orders))
+    return used, each * (entry.steps if entry.noise_multiplier >= _LEAST_NOISE else math.inf)
+
+
+def epsilon_of_divergences(orders: Any, total: Any, delta: float) -> tuple[float, float]:
+    """ε, and the Rényi order that gave it."""
+    from dp_accounting import rdp
+
+    with _without_library_warnings():
+        epsilon, order = rdp.compute_epsilon(orders, total, delta)
+    return float(epsilon), float(order)
+
+
 def rdp_epsilon(
     history: Iterable[Steps], delta: float, orders: Sequence[float] | None = None
 ) -> tuple[float, float]:
     """ε, and the Rényi order that gave it."""
-    from dp_accounting import rdp
-
     kinds = _kinds(history)
     if not kinds:
         return 0.0, 0.0
     if min(kind.noise_multiplier for kind in kinds) < _LEAST_NOISE:
         return math.inf, 0.0
-    total = 0
-    for noise, rate, steps in kinds:
-        used, divergences = _step_rdp(noise, rate, None if orders is None else tuple(orders))
-        total = total + steps * divergences
-    with _without_library_warnings():
-        epsilon, order = rdp.compute_epsilon(used, total, delta)
-    return float(epsilon), float(order)
+    found = [divergences(kind, orders) for kind in kinds]
+    return epsilon_of_divergences(found[0][0], sum(each for _, each in found), delta)
 
 
 def _interval(kinds: list[Steps], estimate: float) -> float:

@@ -13,7 +13,7 @@ from fastdp._distributed.dataset_digest import records_digest
 from fastdp._engine.clipped_sum import ClippedSum, PartialSum
 from fastdp._engine.hooks import weakly
 from fastdp._engine.units import PartOfUnit, UnitRows
-from fastdp.errors import FastDPError
+from fastdp.errors import GAN_RECIPE, FastDPError
 from fastdp.privacy.accountant import Accountant
 from fastdp.privacy.epsilon import Steps
 from fastdp.privacy.method import Method
@@ -22,12 +22,12 @@ from fastdp.privacy.sampling import Epoch, NotingSampler, PhysicalBatch
 _NEVER_STEPPED = "holds a batch that was never stepped"
 
 
-def _refusal(cause: str) -> FastDPError:
+def _refusal(cause: str, hint: str = "") -> FastDPError:
     return FastDPError(
         f"This step cannot be accounted: {cause}. Each batch of the private loader, empty or not, "
         "must go through backward once and then optimizer.step(), in the order drawn. Under a "
         "PrivacyEngine, use the loader and the optimizer that make_private returned. For large "
-        "batches use BatchMemoryManager."
+        f"batches use BatchMemoryManager. {hint}".rstrip()
     )
 
 
@@ -129,6 +129,10 @@ class Ledger:
                 "the units of its records are unknown, as batches with a privacy_unit must come "
                 "straight from fastdp's loader, with none skipped or read ahead"
             )
+        if rows != batch.rows and not self.source.is_split_in_order:
+            raise _refusal(
+                f"backward got {rows} of the batch's {batch.rows} records, whose units are unknown"
+            )
         start = batch.start + self._rows
         stop = min(start + rows, batch.start + batch.samples)
         first = bisect.bisect_right(batch.bounds, start) - 1
@@ -162,7 +166,8 @@ class Ledger:
             earlier = f" after {self._rows} since the last step" if self._rows else ""
             raise _refusal(
                 f"backward got {rows} samples{earlier}, but the batch that is due has "
-                f"{batch.rows}, so they are not that batch"
+                f"{batch.rows}, so they are not that batch",
+                GAN_RECIPE if self._rows + rows == 2 * batch.rows else "",
             )
         if self._masked is not (batch if batch.padded else None):
             self._clear_mask()
@@ -173,7 +178,7 @@ class Ledger:
         return batch
 
     def before_step(self, *, skips: bool) -> bool:
-        """Returns whether the step is to be taken. If more is to join the sum, it sets that aside."""
+        """Returns whether the step is to be taken. If not, it sets the sum aside."""
         batch = self._oldest("step()")
         is_whole = self._rows == batch.rows or not batch.samples
         if not (is_whole or skips):

@@ -99,7 +99,8 @@ class PoissonLoader(NotingLoader):
     Raises:
         FastDPError: If the dataset's records cannot be picked by index, or a `Subset` or a
             `ConcatDataset` holds one twice. With units, if `collate_fn` reorders them.
-        ValueError: If the dataset is empty, a record has no id, or `sample_rate` is not above 0 and at most 1.
+        ValueError: If the dataset is empty, a record has no id, or `sample_rate` is not above 0 and
+            at most 1.
 
     Example:
         >>> loader = fastdp.PoissonLoader(torch.randn(100, 4), sample_rate=0.1)

@@ -80,6 +80,8 @@ class NotingSampler(Sampler[list[int]], ABC):
     epoch: Epoch | None = None
     # Whether an empty draw comes as one row of padding.
     pad_empty = False
+    # Whether a trainer gives backward each batch in parts, and those in their order.
+    is_split_in_order = False
     # Called when a batch reaches the training loop.
     on_delivery: Callable[[], None] | None = None
 

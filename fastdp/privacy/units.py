@@ -107,7 +107,7 @@ class Units:
         return [min(len(own), self.max_records or len(own)) for own in self._records]
 
     def records_of(self, units: Iterable[int]) -> list[int]:
-        """Their records, unit after unit. Of a unit above the cap, a new random choice each time."""
+        """Their records, unit after unit. Above the cap, they are a new random choice."""
         chance, cap = random.SystemRandom(), self.max_records
         every = map(self._records.__getitem__, units)
         chosen = (chance.sample(own, cap) if cap and len(own) > cap else own for own in every)

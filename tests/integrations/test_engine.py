@@ -205,7 +205,7 @@ def test_noise_has_its_scale_and_ignores_the_global_seed(secure):
     [
         ({"clipping": "nonsense"}, ValueError, "clipping"),
         ({"grad_sample_mode": "no_op"}, ValueError, "grad_sample_mode"),
-        ({"batch_first": False}, FastDPError, "batch_first"),
+        ({"privacy_unit": [0]}, ValueError, "has 1 ids for"),
         ({"force_functorch": True}, TypeError, "force_functorch"),
         ({"noise_multiplier": -1}, ValueError, "noise_multiplier"),
         ({"max_grad_norm": 0}, ValueError, "max_grad_norm"),

@@ -23,6 +23,7 @@ def installed(monkeypatch):
         ("huggingface", "transformers", "5.17.0", "5.27"),
         ("huggingface", "transformers", "5.3.0.dev0", "5.27"),
         ("huggingface", "accelerate", "1.15.0", "1.16"),
+        ("trl", "trl", "1.20.0", "1.21"),
         ("lightning", "lightning", "2.5.6", "2.6"),
     ],
 )
@@ -42,5 +43,5 @@ def test_a_recent_package_lets_the_next_be_checked(version, installed):
 
 def test_the_versions_are_those_of_pyproject():
     project = (Path(__file__).parents[2] / "pyproject.toml").read_text()
-    lines = "".join(re.findall(r"^(?:hf|lightning) = .*", project, re.MULTILINE))
+    lines = "".join(re.findall(r"^(?:hf|trl|lightning) = .*", project, re.MULTILINE))
     assert dict(re.findall(r'"(\w+)>=([\d.]+)', lines)) == extras.OLDEST

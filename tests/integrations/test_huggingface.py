@@ -19,11 +19,15 @@ from tests.integrations.trainers import (
     DRAWS,
     LEARNING_RATE,
     RECORDS,
+    USER_DRAWS,
+    USERS,
     VOCABULARY,
     Reference,
     assert_noise,
+    by_user,
     epsilon_of,
     script_draws,
+    script_users,
     token_lists,
     weights,
 )
@@ -625,3 +629,55 @@ def test_generation_does_not_change_the_evaluation_loss(tmp_path):
         trainer = make(tmp_path, model, kind=DPSeq2SeqTrainer, args=args, **options)
         found.append(trainer.evaluate()["eval_loss"])
     assert found[0] == pytest.approx(found[1], rel=1e-6)
+
+
+@pytest.mark.parametrize("task", ["causal", "seq2seq", "masked", "lora", "prompt_tuning"])
+def test_the_fused_loss_gives_the_same_update_without_logits(task, tmp_path, monkeypatch):
+    model, data, widths = TASKS[task][0](), records(TASKS[task][1]), set()
+    truth = Reference(model, own_loss(data))
+    model.get_output_embeddings().register_forward_hook(
+        lambda head, _, output: widths.update([output.shape[-1]] if head.training else [])
+    )
+    script_draws(monkeypatch)
+    make(tmp_path, model, data, max_grad_norm=truth.bound, fused_loss=True).train()
+    truth.assert_reached(model)
+    assert widths == {1}
+
+
+def test_the_fused_loss_needs_a_language_model(tmp_path):
+    model, data = TASKS["classes"][0](), records(TASKS["classes"][1])
+    with pytest.raises(fastdp.FastDPError, match="no output embeddings"):
+        make(tmp_path, model, data, fused_loss=True).train()
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 6])
+def test_users_are_clipped_whole_in_batches_of_any_size(size, tmp_path, monkeypatch):
+    model, sizes = gpt2(), []
+    data = [record | {"user": user} for record, user in zip(records(), USERS, strict=True)]
+    truth = Reference(model, by_user(own_loss(records())), range(5))
+    model.lm_head.register_forward_hook(lambda _, __, logits: sizes.append(len(logits)))
+    script_users(monkeypatch, USER_DRAWS)
+    args = {"per_device_train_batch_size": size, "gradient_accumulation_steps": 6 // size}
+    make(tmp_path, model, data, args=args, max_grad_norm=truth.bound, privacy_unit="user").train()
+    truth.assert_reached(model, USER_DRAWS)
+    assert max(sizes) <= size
+
+
+def test_the_statement_is_saved_and_kept_current_in_the_card(tmp_path):
+    column = "a\n```\n<b>user</b>"
+    data = [record | {column: user} for record, user in zip(records(), USERS, strict=True)]
+    trainer = make(
+        tmp_path, data=data, noise_multiplier=2.0, target_delta=0.25, privacy_unit=column
+    )
+    with pytest.warns(UserWarning, match="δ=0.25 is not small"):
+        trainer.train()
+        trainer.create_model_card()
+        card = tmp_path / "README.md"
+        card.write_bytes(card.read_bytes() + b"My own caf\xe9.\n")
+        trainer.train()
+    trainer.save_model()
+    statement, text = trainer.privacy_statement(), card.read_text("utf-8", errors="replace")
+    assert f"```text\n{statement}\n```" in text and text.count("Epsilon") == 1
+    assert card.read_bytes().endswith(b"My own caf\xe9.\n") and text.count("\n```") == 2
+    saved = json.loads((tmp_path / "privacy.json").read_text())
+    assert saved["statement"] == statement.to_dict() and saved["statement"]["steps"] == 8

@@ -24,6 +24,28 @@ def script_draws(monkeypatch, draws=DRAWS):
     monkeypatch.setattr(PoissonSampler, "draws", scripted)
 
 
+def script_users(monkeypatch, draws):
+    """The same for units, of which each rank takes its own."""
+    waiting = [*draws]
+    monkeypatch.setattr(
+        PoissonSampler, "_draw", lambda _, own: [u for u in waiting.pop(0) if u in own]
+    )
+
+
+# Of each record. The users are numbered in the order of their first records, and have 1 to 5 each.
+USERS = [0, 1, 1, 2, 1, 3, 2, 1, 4, 3, 1, 3]
+USER_DRAWS = [[0, 1, 2, 4], [], [1], [2, 3]]
+
+
+def by_user(loss):
+    """The loss of a user, from that of a record."""
+
+    def mean(model, user):
+        return torch.stack([loss(model, i) for i in range(RECORDS) if USERS[i] == user]).mean()
+
+    return mean
+
+
 def token_lists(count=RECORDS):
     generator = torch.Generator().manual_seed(1)
     lengths = (3 + (5 * i) % 7 for i in range(count))
@@ -48,10 +70,10 @@ class Reference:
     `loss(model, i)` is the loss of record i. The bound is set to clip about half of the records.
     """
 
-    def __init__(self, model, loss):
+    def __init__(self, model, loss, telling=DRAWS[0]):
         self.model, self.loss = stock_copy(model).double().eval(), loss
         self.start = weights(self.model)
-        norms = [self._gradient(self.model, i).norm() for i in DRAWS[0]]
+        norms = [self._gradient(self.model, i).norm() for i in telling]
         self.bound = torch.stack(norms).median().item()
 
     def _gradient(self, model, i):

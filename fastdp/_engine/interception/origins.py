@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from fastdp._containers import items_of
 from fastdp._engine.graph import Edge, is_site_node, walk
-from fastdp._engine.input_marks import is_broadcast
+from fastdp._engine.input_marks import is_broadcast, without_offsets
 from fastdp._engine.sites.contract import is_guarded
 from fastdp._torch_compat.nodes import LEAF, is_compiled
 from fastdp._torch_compat.tensors import base_of
@@ -89,12 +89,11 @@ def mark_inputs(inputs: list[Any], channel: int) -> bool:
     """Marks the model's inputs as data. Returns whether some of them are not yet tensors."""
     items = [item for value in inputs for item in _data_in(value)]
     tensors = [item for item in items if isinstance(item, Tensor) and not item.is_nested]
+    batches = [tensor for tensor in without_offsets(tensors) if tensor.dim()]
     for tensor in tensors:
         if isinstance(tensor, nn.Parameter) or origin(tensor, channel) == WEIGHT:
             continue
-        if is_broadcast(
-            tensor, [other for other in tensors if other is not tensor and other.dim()]
-        ):
+        if is_broadcast(tensor, [other for other in batches if other is not tensor]):
             tensor.__dict__.pop(_MARK, None)
         else:
             mark_data(tensor)

@@ -28,7 +28,7 @@ from fastdp._engine.sample_grads.base import SampleGrad
 from fastdp._torch_compat.nodes import LEAF, node_type
 from fastdp._torch_compat.runtime import is_under_torch_func, pack_hook, tracing_state
 from fastdp._torch_compat.tensors import hooks_of
-from fastdp.errors import FastDPError
+from fastdp.errors import GAN_RECIPE, FastDPError
 
 Function = TypeVar("Function", bound=type[torch.autograd.Function])
 Work = Callable[..., object]
@@ -195,8 +195,8 @@ def enter(site: SiteNode, grads: Tensor | None) -> tuple[Receiver | None, Visit]
     """Starts a site's backward. Returns the running pass, and what that wants of the site."""
     if torch.is_grad_enabled():
         raise FastDPError(
-            "create_graph=True reached a DP layer, as in a gradient penalty. Second "
-            "derivatives are not clipped: leave that term out, or call clipper.remove()."
+            "create_graph=True reached a DP layer, as in a gradient penalty. Take that gradient "
+            f"with torch.func.grad, or call clipper.remove(). {GAN_RECIPE}"
         )
     receiver = receivers.get(site.channel) or receiver_of(site.channel, site.leaves)
     return receiver, receiver.visit(site, grads) if receiver else Visit(grads)

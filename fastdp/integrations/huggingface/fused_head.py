@@ -26,7 +26,7 @@ def _head_of(model: Any) -> nn.Linear:
 
 @torch.no_grad()
 def check_logits(model: nn.Module, batches: Iterable[Mapping[str, Any]]) -> None:
-    """Refuses a model whose logits are not what its head returns, as when it scales or caps them."""
+    """Refuses a model whose logits are not what its head returns, as when it caps them."""
     seen: list[Tensor] = []
     with _head_of(model).register_forward_hook(lambda *call: seen.append(call[-1])):
         for inputs in batches:

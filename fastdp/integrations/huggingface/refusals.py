@@ -53,16 +53,32 @@ def check_trainer(trainer: Trainer) -> None:
         raise FastDPError(f"{type(trainer).__name__} cannot train privately with {problem}.")
 
 
-def check_bases(kind: type, private: type, known: tuple[type, ...]) -> None:
-    """Refuses a mixture with another trainer, whose methods those of `private` would hide."""
-    for base in kind.__mro__[kind.__mro__.index(private) + 1 :]:
-        hidden = [name for name in _REPLACED if name in vars(base)]
-        if hidden and not any(issubclass(one, base) for one in known):
+def _ignored_by_mixing(trainer: Any, base: type) -> str | None:
+    """What `base` would have done, and does not behind a `DPTrainer`."""
+    if (base.__module__.partition(".")[0], base.__name__) != ("trl", "SFTTrainer"):
+        return next((name for name in _REPLACED if name in vars(base)), None)
+    args, columns = trainer.args, getattr(trainer.train_dataset, "column_names", None) or ()
+    options = {
+        "packing": args.packing or "seq_lengths" in columns,
+        "padding_free": args.padding_free,
+        "loss_type": args.loss_type != "nll",
+        "router_aux_loss_coef": trainer.aux_loss_enabled,
+        "activation_offloading": args.activation_offloading,
+    }
+    return next((name for name, is_set in options.items() if is_set), None)
+
+
+def check_bases(trainer: Trainer, private: type, known: tuple[type, ...]) -> None:
+    """Refuses a mixture with another trainer, whose loss or batches `private` would hide."""
+    bases = type(trainer).__mro__
+    for base in bases[bases.index(private) + 1 :]:
+        is_known = any(issubclass(one, base) for one in known)
+        if not is_known and (ignored := _ignored_by_mixing(trainer, base)):
             raise FastDPError(
-                f"{kind.__name__} mixes DPTrainer with {base.__name__}, whose {hidden[0]} would be "
-                "ignored. For TRL, use DPSFTTrainer or DPDPOTrainer from fastdp.integrations.trl. "
-                "Otherwise subclass DPTrainer alone, and return one loss per record from "
-                "compute_loss."
+                f"{bases[0].__name__} mixes DPTrainer with {base.__name__}, whose {ignored} it "
+                "cannot follow. For TRL, use DPSFTTrainer or DPDPOTrainer from "
+                "fastdp.integrations.trl. Otherwise subclass DPTrainer alone, and return one loss "
+                "per record from compute_loss."
             )
 
 

@@ -30,6 +30,7 @@ from fastdp.integrations.shadowing import shadowed
 from fastdp.integrations.trainer_loader import Part, PartLoader, Split
 from fastdp.privacy.accountant import Accountant
 from fastdp.privacy.adaptive import AdaptiveBound
+from fastdp.privacy.draws import spans
 from fastdp.privacy.optimizer import wrapper_chain
 from fastdp.privacy.statement import PrivacyStatement
 from fastdp.privacy.units import PrivacyUnit
@@ -115,7 +116,6 @@ class DPTrainer(Trainer):
         fused_loss: bool = False,
         **trainer_kwargs: Any,
     ) -> None:
-        refusals.check_bases(type(self), DPTrainer, self._replaces)
         super().__init__(*trainer_args, **trainer_kwargs)
         if fused_loss and self.compute_loss_func is not None:
             raise ValueError("compute_loss_func needs the logits, which fused_loss does not form")
@@ -212,7 +212,9 @@ class DPTrainer(Trainer):
                 break
         if batches:
             self._draw_loss = torch.zeros((), device=device)
-        return [batches[call::num_batches] for call in range(num_batches)], None
+        # In order, as that is how their rows are matched with units.
+        ends = [len(batches) * (call + 1) // num_batches for call in range(num_batches)]
+        return [batches[start:stop] for start, stop in spans(ends)], None
 
     def training_step(
         self, model: nn.Module, inputs: list[tuple[Part, Any]], num_items_in_batch: None = None
@@ -287,6 +289,7 @@ class DPTrainer(Trainer):
 
     def _check_settings(self) -> None:
         refusals.check_trainer(self)
+        refusals.check_bases(self, DPTrainer, self._replaces)
 
     def _batching(self) -> tuple[Split, Callable[[Any], Any]]:
         """How draws are split into physical batches, and how those are collated."""

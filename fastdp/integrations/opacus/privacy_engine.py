@@ -165,8 +165,7 @@ class PrivacyEngine:
         if grad_sample_mode in _GHOST_MODES:
             criterion = nn.CrossEntropyLoss() if criterion is None else criterion
             check_criterion(criterion, loss_reduction)
-        if check_group(process_group) is None and is_wrapper(module):
-            process_group = vars(module).get("process_group")
+        process_group = _group_of(module, process_group)
         loader = private_loader(
             data_loader,
             poisson_sampling,
@@ -241,7 +240,8 @@ class PrivacyEngine:
         **kwargs: Any,
     ) -> tuple[Any, ...]:
         """`make_private` with the σ that brings ε, with what is spent, to the target."""
-        sampling = {name: kwargs.get(name) for name in _SAMPLING_OPTIONS}
+        sampling: dict[str, Any] = {name: kwargs.pop(name, None) for name in _SAMPLING_OPTIONS}
+        sampling["process_group"] = _group_of(module, kwargs.get("process_group"))
         loader = private_loader(data_loader, poisson_sampling, **sampling)
         source: Any = source_of(loader)
         rate = source.sample_rate
@@ -266,7 +266,7 @@ class PrivacyEngine:
             module=module,
             optimizer=optimizer,
             criterion=criterion,
-            data_loader=data_loader,
+            data_loader=loader,
             noise_multiplier=noise_multiplier,
             max_grad_norm=max_grad_norm,
             batch_first=batch_first,
@@ -372,6 +372,13 @@ def _parts(optimizer: Any, noise_scheduler: Any, grad_clip_scheduler: Any) -> di
         "noise_scheduler_state_dict": noise_scheduler,
         "grad_clip_scheduler_state_dict": grad_clip_scheduler,
     }
+
+
+def _group_of(module: nn.Module, given: Any) -> Any:
+    """The given process group, or else that of the model's wrapper."""
+    module = next(module.children()) if isinstance(module, GradSampleModule) else module
+    is_wrapped = check_group(given) is None and is_wrapper(module)
+    return vars(module).get("process_group") if is_wrapped else given
 
 
 def _adaptive_bound(options: dict[str, Any]) -> AdaptiveBound:

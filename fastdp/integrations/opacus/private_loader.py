@@ -13,6 +13,7 @@ from fastdp.privacy.loader import (
     source_of,
 )
 from fastdp.privacy.records import count_records
+from fastdp.privacy.sampling import PoissonSampler
 from fastdp.privacy.units import PrivacyUnit, check_cap
 
 
@@ -51,14 +52,15 @@ def private_loader(
         return disjoint_loader(loader, process_group)
     if poisson and source.sample_rate is None:
         raise ValueError("The loader was made with poisson_sampling=False: pass the original one")
-    if type(loader) is DataLoader and loader.batch_sampler is source and source.units is None:
-        if source.num_samples != (records := count_records(loader.dataset)):
-            raise ValueError(
-                f"The sampler draws from {source.num_samples} records, but the dataset has {records}"
-            )
-        loader = NotingLoader(loader.dataset, source, **settings_of(loader))
     source.pad_empty |= pad_empty
-    return loader
+    if isinstance(loader, NotingLoader) or not isinstance(loader.batch_sampler, PoissonSampler):
+        return loader
+    # The user has built the loader around a sampler.
+    if source.units is None and source.num_samples != (records := count_records(loader.dataset)):
+        raise ValueError(
+            f"The sampler draws from {source.num_samples} records, but the dataset has {records}"
+        )
+    return NotingLoader(loader.dataset, source, **settings_of(loader))
 
 
 def divisor_of(loader: DataLoader, loss_reduction: str, given: float | None) -> float:

@@ -76,7 +76,7 @@ class DPTRLTrainer(DPTrainer):
             if is_new and getattr(self.args, field.name) != _default(field):
                 yield f"{field.name}, which it does not know. Leave it out, or upgrade fastdp"
         if self.args.activation_offloading:
-            yield "activation_offloading, whose tensors last for only one backward pass. Leave it out"
+            yield "activation_offloading, whose tensors last for one backward pass. Leave it out"
         if self.aux_loss_enabled:
             yield (
                 "the experts' load-balancing loss, which is a statistic of the whole batch. Set "

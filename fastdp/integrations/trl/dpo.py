@@ -44,13 +44,14 @@ class DPDPOTrainer(DPTRLTrainer, DPOTrainer):
         >>> from fastdp.integrations.trl import DPDPOTrainer
         >>> words = tokenizers.Tokenizer(tokenizers.models.WordLevel({".": 0, "a": 1, "b": 2}, "."))
         >>> words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+        >>> tokenizer = transformers.TokenizersBackend(tokenizer_object=words, eos_token=".")
         >>> config = transformers.GPT2Config(vocab_size=3, n_embd=8, n_layer=1, n_head=1)
         >>> pairs = [{"prompt": "a b", "chosen": " a", "rejected": " b"}] * 16
         >>> trainer = DPDPOTrainer(
         ...     transformers.GPT2LMHeadModel(config),
         ...     args=trl.DPOConfig("output", max_steps=2, use_cpu=True),
         ...     train_dataset=datasets.Dataset.from_list(pairs),
-        ...     processing_class=transformers.TokenizersBackend(tokenizer_object=words, eos_token="."),
+        ...     processing_class=tokenizer,
         ...     peft_config=peft.LoraConfig(fan_in_fan_out=True),
         ...     target_epsilon=8.0,
         ...     target_delta=1e-5,
@@ -69,19 +70,26 @@ class DPDPOTrainer(DPTRLTrainer, DPOTrainer):
         *("sync_ref_model", "ref_model_mixup_alpha", "ref_model_sync_steps"),
     }
 
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if "ref" in getattr(self.model, "peft_config", ()):
+            # TRL leaves its copy of a learned prompt trainable, so noise would move the reference.
+            for name, parameter in self.model.named_parameters():
+                parameter.requires_grad &= "ref" not in name.split(".")
+
     def _problems(self) -> Iterator[str]:
         yield from super()._problems()
         for name in (name for name in self.args.loss_type if name not in LOSSES):
             cause = "sorts the whole batch" if name.startswith("aot") else "it does not know"
             yield f"loss_type={name!r}, which {cause}. Use one of {', '.join(LOSSES)}"
-        if self.args.f_divergence_type not in SCORES:
-            yield f"f_divergence_type={self.args.f_divergence_type!r}. Use one of {', '.join(SCORES)}"
+        if (name := self.args.f_divergence_type) not in SCORES:
+            yield f"f_divergence_type={name!r}. Use one of {', '.join(SCORES)}"
         if self.args.use_weighting and self._fused_loss:
             yield "both use_weighting, which needs the logits, and fused_loss. Leave one out"
         if self.is_fsdp_enabled and self.ref_model is not None and not self.precompute_ref_logps:
             yield (
-                "a sharded reference model, which would wait for ranks that have fewer batches. Set "
-                "precompute_ref_log_probs=True, or train a PEFT model"
+                "a sharded reference model, which would wait for ranks that have fewer batches. "
+                "Set precompute_ref_log_probs=True, or train a PEFT model"
             )
 
     def _model_inputs(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
@@ -131,5 +139,5 @@ class DPDPOTrainer(DPTRLTrainer, DPOTrainer):
         lengths = _halves(inputs["completion_mask"].sum(1)).to(log_probs.device)
         pairs = Pairs(-_halves(tokens.means()), log_ratios, scores, lengths, args)
         weighted = zip(args.loss_type, self.loss_weights, strict=True)
-        losses = sum(weight * LOSSES[name](pairs) for name, weight in weighted)
+        losses = torch.stack([weight * LOSSES[name](pairs) for name, weight in weighted]).sum(0)
         return losses * _on_policy_weights(tokens) if args.use_weighting else losses, tokens.outputs

@@ -29,13 +29,14 @@ class DPSFTTrainer(DPTRLTrainer, SFTTrainer):
         >>> import datasets, tokenizers, transformers, trl
         >>> from fastdp.integrations.trl import DPSFTTrainer
         >>> words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"end": 0}, "end"))
+        >>> tokenizer = transformers.TokenizersBackend(tokenizer_object=words, eos_token="end")
         >>> config = transformers.GPT2Config(vocab_size=16, n_embd=8, n_layer=1, n_head=1)
         >>> notes = {"input_ids": torch.randint(16, (64, 6)), "patient": torch.arange(64) // 4}
         >>> trainer = DPSFTTrainer(
         ...     transformers.GPT2LMHeadModel(config),
         ...     trl.SFTConfig("output", max_steps=2, packing=True, use_cpu=True),
         ...     train_dataset=datasets.Dataset.from_dict(notes),
-        ...     processing_class=transformers.TokenizersBackend(tokenizer_object=words, eos_token="end"),
+        ...     processing_class=tokenizer,
         ...     privacy_unit="patient",
         ...     target_epsilon=8.0,
         ...     target_delta=1e-5,

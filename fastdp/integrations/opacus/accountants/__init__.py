@@ -1,19 +1,19 @@
 """Opacus's accountants, as fastdp's."""
 
-from fastdp.privacy.accountant import Accountant
-
-IAccountant = Accountant
-
-
-class RDPAccountant(Accountant):
-    def __init__(self) -> None:
-        super().__init__("rdp")
+from fastdp.integrations.opacus.accountants.accountant import IAccountant
+from fastdp.integrations.opacus.accountants.gdp import GaussianAccountant
+from fastdp.integrations.opacus.accountants.prv import PRVAccountant
+from fastdp.integrations.opacus.accountants.rdp import RDPAccountant
 
 
-class PRVAccountant(Accountant):
-    def __init__(self) -> None:
-        super().__init__("prv")
+def create_accountant(mechanism: str) -> IAccountant:
+    return IAccountant(mechanism)
 
 
-def create_accountant(mechanism: str) -> Accountant:
-    return Accountant(mechanism)
+__all__ = [
+    "GaussianAccountant",
+    "IAccountant",
+    "PRVAccountant",
+    "RDPAccountant",
+    "create_accountant",
+]

@@ -1,0 +1,3 @@
+from fastdp.privacy.accountant import Accountant as IAccountant
+
+__all__ = ["IAccountant"]

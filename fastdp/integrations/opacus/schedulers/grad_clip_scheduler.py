@@ -1,0 +1,3 @@
+from fastdp.privacy.schedules import ExponentialGradClip, LambdaGradClip, StepGradClip
+
+__all__ = ["ExponentialGradClip", "LambdaGradClip", "StepGradClip"]

@@ -1,0 +1,3 @@
+from fastdp.privacy.schedules import ExponentialNoise, LambdaNoise, StepNoise
+
+__all__ = ["ExponentialNoise", "LambdaNoise", "StepNoise"]
