@@ -29,7 +29,8 @@ class DPLightningDataModule:
         if base is None:
             raise TypeError(f"datamodule must be a LightningDataModule, not {kind.__name__}")
         # Lightning goes by which hooks a class defines.
-        own = (name for name in _HANDED_ON if getattr(kind, name) is not getattr(base, name))
+        own = {name for name in _HANDED_ON if getattr(kind, name) is not getattr(base, name)}
+        own |= vars(datamodule).keys() & _HANDED_ON
         return object.__new__(
             type(cls.__name__, (cls, base), {one: _handing_on(one) for one in own})
         )
