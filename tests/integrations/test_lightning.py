@@ -19,11 +19,15 @@ from tests.integrations.trainers import (
     DRAWS,
     LEARNING_RATE,
     RECORDS,
+    USER_DRAWS,
+    USERS,
     VOCABULARY,
     Reference,
     assert_noise,
+    by_user,
     epsilon_of,
     script_draws,
+    script_users,
     token_lists,
     weights,
 )
@@ -519,3 +523,15 @@ def test_padding_of_texts_that_the_step_tokenises(tmp_path, monkeypatch):
     script_draws(monkeypatch)
     with pytest.raises(fastdp.FastDPError, match="likely cause is padding"):
         make(tmp_path)[0].fit(Texts(), DataLoader(["long"] * 8 + ["s"] + ["long"] * 3, 3))
+
+
+@pytest.mark.parametrize("kind", [Tokens, Classifier])
+def test_users_are_clipped_whole(kind, tmp_path, monkeypatch):
+    module = kind()
+    truth = Reference(module, by_user(reference(module).loss), range(5))
+    script_users(monkeypatch, USER_DRAWS)
+    privacy = {"max_grad_norm": truth.bound, "privacy_unit": USERS}
+    trainer, callback = make(tmp_path, privacy, max_epochs=4, accumulate_grad_batches=3)
+    trainer.fit(module, loader(batch_size=2))
+    truth.assert_reached(module, USER_DRAWS)
+    assert callback.privacy_statement().to_dict()["unit"] == "all records with one id"
