@@ -52,7 +52,7 @@ def batch_of(inputs: list[Tensor], outputs: list[Tensor]) -> Batch:
     return Batch(first.shape[0], first.is_contiguous(), (id(base), int(first.storage_offset())))
 
 
-def outermost_axis(site: Any) -> int | None:
+def _outermost_axis(site: Any) -> int | None:
     """The axis of a layer's input with the largest stride, where a transposed batch has samples."""
     saved = saved_values.function_tensors(site) if site.first_weight else []
     strides = saved[0].stride()[: site.row_axes] if saved else ()
@@ -152,12 +152,12 @@ class ScalarObjective(Objective):
         if site.layout.axis == 0:
             if not self.is_stored_by_sample or self.samples not in site.shape[1 : site.row_axes]:
                 return True
-            outermost = outermost_axis(site)
+            outermost = _outermost_axis(site)
             return not outermost or site.shape[outermost] != self.samples
         key = graph.fingerprint(self.survey)
         if site.shape[0] != self.samples:
             anchored.add(key)
-        return key in anchored or outermost_axis(site) == site.layout.axis
+        return key in anchored or _outermost_axis(site) == site.layout.axis
 
     def _seeds(self, only: Tensor | None) -> Tensor:
         # One record has no reduction that would tell it from others.

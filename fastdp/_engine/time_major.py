@@ -4,8 +4,8 @@ The loss's terms may have the samples on any axis, or folded with the time steps
 and the one is taken that the proof carries back to the samples' axis of the first layer.
 """
 
-import functools
 import math
+import weakref
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
@@ -13,11 +13,15 @@ from torch import Tensor
 
 from fastdp._engine import graph
 from fastdp._engine.loss_terms import refusal
+from fastdp._engine.parameters import Slots
 from fastdp._engine.rows.layouts import SILENT, Layout, Regular
 from fastdp._engine.rows.proof import Proof, by_record
 from fastdp._engine.rows.tally import Tally
-from fastdp._engine.scalar_loss import Batch, ScalarObjective, outermost_axis
+from fastdp._engine.scalar_loss import Batch, ScalarObjective
 from fastdp._torch_compat import nodes
+
+# For each clipper, the samples' axis at a first layer, as batches with T ≠ B have shown it.
+_known_axes = weakref.WeakKeyDictionary[Slots, dict[Hashable, int]]()
 
 
 def _possible_runs(shape: Sequence[int], samples: int) -> list[int]:
@@ -37,18 +41,20 @@ class TimeMajorObjective(ScalarObjective):
         first = next((tensor for tensor in inputs if tensor.dim()), None)
         if first is None or first.dim() < 2:
             return Batch(None)
-        return Batch(first.shape[1], first.stride(1) > first.stride(0))
+        return Batch(first.shape[1])
 
-    @functools.cached_property
-    def _runs(self) -> dict[graph.Edge, int | None]:
-        return {}
+    def __init__(self, root: Tensor, samples: int, seed: float, slots: Slots) -> None:
+        super().__init__(root, samples, seed, slots)
+        self._runs: dict[graph.Edge, int | None] = {}
+        self._known_axes = _known_axes.setdefault(slots, {})
 
     def run_length_or_none(self, term: graph.Edge, shape: Sequence[int]) -> int | None:
         if term not in self._runs:
             runs = _possible_runs(shape, self.records)
-            if len(runs) > 1 and not (runs := [run for run in runs if self._fits(term, run)]):
+            if len(runs) > 1 and len(runs := [run for run in runs if self._fits(term, run)]) != 1:
+                cause = "several axes" if runs else "no axis"
                 raise refusal(
-                    f"no axis of its terms, of shape {list(shape)}, could be traced to the "
+                    f"{cause} of its terms, of shape {list(shape)}, could be traced to the "
                     "samples of the model's input, which are its second axis"
                 )
             self._runs[term] = runs[0] if runs else None
@@ -66,24 +72,24 @@ class TimeMajorObjective(ScalarObjective):
         layouts = {site: tally.layout(state, site.shape) for site, state in states.items()}
         return self._has_samples_axis(layouts)
 
-    def _has_samples_axis(self, layouts: Mapping[Any, Layout | None]) -> bool:
-        """Whether the first layer's samples lie on an axis that must be the input's second."""
+    def _has_samples_axis(self, layouts: Mapping[Any, Layout | None], learns: bool = False) -> bool:
+        """Whether the first layer's samples lie on an axis that may be the input's second."""
         live = (site for site, layout in layouts.items() if layout is not SILENT)
         if (first := min(live, key=nodes.creation_order, default=None)) is None:
             return False
         layout = layouts[first]
         if not (isinstance(layout, Regular) and layout.one_row_each):
             return False
-        if first.shape[: first.row_axes].count(self.samples) == 1:
-            return True
-        # With T = B, only the order in memory tells the two apart.
-        outermost = outermost_axis(first)
-        return outermost is not None and (outermost == layout.axis) == self.is_stored_by_sample
+        if first.shape[: first.row_axes].count(self.samples) > 1:
+            return self._known_axes.get(first.key, layout.axis) == layout.axis
+        if learns:
+            self._known_axes[first.key] = layout.axis
+        return True
 
     def check_anchor(self, anchored: set[Hashable]) -> None:
         sites = (site for site in self.survey.sites if site not in self.common_terms)
         layouts = {site: site.layout for site in sites if site.on_data}
-        if self.unit_of is None and layouts and not self._has_samples_axis(layouts):
+        if self.unit_of is None and layouts and not self._has_samples_axis(layouts, learns=True):
             raise refusal(
                 "the first trainable layer does not have the samples on an axis of their own, so "
                 "nothing tells which of its terms belong to which sample"

@@ -174,9 +174,12 @@ class Accountant:
 
     @history.setter
     def history(self, history: Iterable[tuple[float, float, int]]) -> None:
-        entries = [Stage(_checked(*entry), None) for entry in history]
+        entries, known = [_checked(*entry) for entry in history], self.history
+        # What is on record of the present steps stays, if they do.
+        kept = len(known) if tuple(entries[: len(known)]) == known else 0
         self._run, self._allowance = uuid.uuid4().hex, _Allowance()
-        self._runs = {self._run: entries}
+        self._runs = self._runs if kept else {}
+        self._runs[self._run] = [Stage(entry, None) for entry in entries[kept:]]
 
     @property
     def __fastdp_stages__(self) -> list[Stage]:

@@ -1,18 +1,23 @@
 """Gives any collate function an empty batch, and checks that it keeps records in order."""
 
+import contextlib
 import copy
 import itertools
 import numbers
-from collections.abc import Callable, Mapping, MutableMapping
+import random
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
-from fastdp._containers import items_of, leaves_of, with_items
+from fastdp._containers import items_of, with_items
 from fastdp.errors import FastDPError
 
 _PAIRS_TRIED = 16
+_PLAIN = (str, bytes, numbers.Number)
 
 
 def _emptied(two: Any, three: Any) -> Any:
@@ -43,25 +48,43 @@ def _record(dataset: Any, index: int) -> Any:
     return fetch_many([index])[0] if fetch_many else dataset[index]
 
 
-def _contents(batch: Any) -> list[Any]:
-    """The values in a batch, in a form that can be compared."""
-    fields = items_of(batch, any_object=True) or batch
-    kinds = Tensor | np.ndarray | str | bytes | numbers.Number
-    leaves = (leaf for leaf in leaves_of(fields) if isinstance(leaf, kinds))
-    return [
-        repr(leaf.tolist() if isinstance(leaf, Tensor | np.ndarray) else leaf) for leaf in leaves
-    ]
+def _fields(batch: Any) -> list[str]:
+    """The parts of a batch that may have an entry for each record, in a form to compare."""
+    if isinstance(batch, Tensor | np.ndarray):
+        return [repr(batch.tolist())] if batch.ndim else []
+    items = list(items_of(batch, any_object=True).values())
+    if isinstance(batch, list | tuple) and all(isinstance(one, _PLAIN) for one in items):
+        return [repr(items)]
+    found = [field for item in items for field in _fields(item)]
+    # Its data is sorted, and its indices undo that.
+    return [repr(found)] if isinstance(batch, PackedSequence) else found
+
+
+@contextlib.contextmanager
+def _same_draws() -> Iterator[None]:
+    """Leaves the global generators as they were, so that each such block gets the same numbers."""
+    states = random.getstate(), np.random.get_state()
+    with torch.random.fork_rng(devices=[]):
+        try:
+            yield
+        finally:
+            random.setstate(states[0])
+            np.random.set_state(states[1])
 
 
 def check_keeps_order(collate: Callable[[Any], Any], dataset: Any) -> None:
-    """Refuses a function that gives two different records the same batch in either order."""
+    """Refuses a function that fills some field alike for two different records in either order."""
 
-    def batch_of(*records: Any) -> list[Any]:
-        return _contents(collate([copy.deepcopy(record) for record in records]))
+    def fields_of(records: tuple[Any, Any]) -> list[str]:
+        with _same_draws():
+            return _fields(collate([copy.deepcopy(record) for record in records]))
 
+    if getattr(collate, "names_its_records", False):
+        return
     places = np.unique(np.linspace(0, len(dataset) - 1, _PAIRS_TRIED + 1, dtype=np.int64))
-    for a, b in itertools.pairwise(_record(dataset, index) for index in places.tolist()):
-        if batch_of(a, b) == batch_of(b, a) and batch_of(a, a) != batch_of(b, b):
+    for pair in itertools.pairwise(_record(dataset, index) for index in places.tolist()):
+        fields = zip(*map(fields_of, itertools.product(pair, repeat=2)), strict=False)
+        if any(ab == ba and aa != bb for aa, ab, ba, bb in fields):
             raise FastDPError(
                 "The collate function reorders the records, as sorting them by length does, so "
                 "their losses could not be matched with their units. Keep them in the order "

@@ -17,7 +17,7 @@ class Method(NamedTuple):
     clipping: str | None = None
     # None for an adaptive bound too, which follows the data.
     max_grad_norm: float | None = None
-    seeded: bool = False
+    seeded: bool | None = None
 
     @classmethod
     def read(cls, saved: Mapping[str, Any]) -> "Method":

@@ -38,6 +38,7 @@ _NOT_COVERED = (
 _SEVERAL_RECORDS = "A person with several records, who has only the weaker guarantee for groups."
 _SEVERAL_IDS = "A person who has several ids, or who appears in the records of another unit."
 _SEEDED = "Anyone who knows the seed of the noise. They can subtract it, and no guarantee is left."
+_BY_HAND = "Steps that were added to the accountant by hand, unless they were for this same unit."
 
 
 def warn_of_large_delta(delta: float, units: int) -> None:
@@ -100,11 +101,12 @@ class PrivacyStatement:
         methods = self._methods
         is_zero_out = any(method.sampling == DISJOINT for method in methods)
         gaps = [_SEVERAL_RECORDS if methods[0].unit == "record" else _SEVERAL_IDS, *_NOT_COVERED]
+        gaps[:0] = [_BY_HAND] * any(method is None for _, method in self._stages)
         return {
             "format": _FORMAT,
             "epsilon": self.epsilon if math.isfinite(self.epsilon) else None,
             "delta": self.delta,
-            "unit": methods[0].unit_in_words,
+            "unit": methods[0].unit_in_words if self._stages else "any: no step has been taken",
             "neighbouring_relation": _ZERO_OUT if is_zero_out else _ADD_OR_REMOVE,
             "steps": sum(entry.steps for entry, _ in self._stages),
             "stages": [self._stage(*stage) for stage in self._stages],
@@ -131,12 +133,13 @@ class PrivacyStatement:
         rows = {
             "Sampling": "; ".join(dict.fromkeys(_SAMPLING[method.sampling] for method in methods)),
             "Sampling rate": _values(entry.sample_rate for entry in entries),
-            "Records of a unit": caps and f"at most {_values(caps)} in a step",
+            "Records of a unit": len(caps) == len(self._stages)
+            and f"at most {_values(caps)} in a step",
             "Clipping": "; ".join(kinds),
             "Clipping bound C": bounds and _values(bounds),
             "Noise multiplier σ": _values(entry.noise_multiplier for entry in entries),
         }
-        return {name: value for name, value in rows.items() if value}
+        return {name: str(value) for name, value in rows.items() if value}
 
     def __str__(self) -> str:
         facts = self.to_dict()

@@ -51,7 +51,7 @@ def private(model, ids, **options):
 
 @pytest.mark.parametrize("forward", [recurrent, positionwise, transposing])
 @pytest.mark.parametrize("loss", LOSSES)
-@pytest.mark.parametrize(("samples", "steps"), [(3, 5), (4, 4), (2, 6), (7, 2), (1, 3), (3, 1)])
+@pytest.mark.parametrize(("samples", "steps"), [(3, 5), (2, 6), (7, 2), (1, 3), (3, 1)])
 def test_it_equals_the_loop(forward, loss, samples, steps):
     model, ids = build(forward), torch.randint(WORDS, (samples, steps))
     truth = loop(model, [ids], lambda model, one: LOSSES[loss](model(one.T), one.T))
@@ -61,6 +61,29 @@ def test_it_equals_the_loop(forward, loss, samples, steps):
         optimizer.zero_grad()
         LOSSES[loss](wrapped(batch), batch).backward()
         assert_sums(model, truth, truth.middle_bound, TOLERANCE[torch.float64])
+
+
+@pytest.mark.parametrize("forward", [recurrent, positionwise, transposing])
+@pytest.mark.parametrize("loss", LOSSES)
+def test_a_square_batch_is_told_apart_by_the_proof_or_by_an_earlier_batch(forward, loss):
+    model, ids = build(forward), torch.randint(WORDS, (7, 4))
+    model.words.requires_grad_(False)  # Its output lies in memory in another order than the ids.
+    truth = loop(model, [ids[:4]], lambda model, one: LOSSES[loss](model(one.T), one.T))
+    options = {"batch_first": False, "max_grad_norm": truth.middle_bound}
+    clipper = make_private(model=model, **options)[2].clipper
+    clipper.__fastdp_core__.sum.keeper.ledger = None  # So that it takes any batch.
+
+    def backward(batch):
+        model.zero_grad()
+        LOSSES[loss](model(batch.T), batch.T).backward()
+
+    try:
+        backward(ids[:4])
+    except fastdp.FastDPError as error:
+        assert forward is not recurrent and "several axes" in str(error)
+        backward(ids)
+        backward(ids[:4])
+    assert_sums(model, truth, truth.middle_bound, TOLERANCE[torch.float64])
 
 
 def test_users_are_joined_along_the_second_axis():

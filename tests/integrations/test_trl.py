@@ -332,6 +332,26 @@ class IgnoresPositions(hf.LlamaForCausalLM):
         return super().forward(input_ids)
 
 
+def bloom_head():
+    """Its attention knows nothing of packing, and lies ahead of all that trains."""
+    config = hf.BloomConfig(**TOKENS, hidden_size=16, n_layer=1, n_head=2, initializer_range=0.3)
+    model = hf.BloomForCausalLM(config).requires_grad_(False)
+    model.transformer.ln_f.requires_grad_(True)
+    return model
+
+
+class ScalesInPlace(hf.LlamaForCausalLM):
+    def forward(self, **inputs):
+        outputs = super().forward(**inputs)
+        outputs.logits.mul_(0.25)
+        return outputs
+
+
+class OwnPreferences(DPDPOTrainer):
+    def _compute_loss(self, *args):
+        return 2 * super()._compute_loss(*args)
+
+
 class Mixed(DPTrainer, trl.SFTTrainer):
     pass
 
@@ -346,7 +366,11 @@ REFUSED = {
     "learned prompt": (DPSFTTrainer, prompt_tuning, {"padding_free": True}, {}),
     "compute_loss_func on packed": (DPSFTTrainer, llama, PACKING, {"compute_loss_func": print}),
     "changes its logits": (DPSFTTrainer, capped, {}, FUSED),
-    "contradict owners": (DPSFTTrainer, lambda: IgnoresPositions(llama().config), PACKING, {}),
+    "packed records apart": (DPSFTTrainer, lambda: IgnoresPositions(llama().config), PACKING, {}),
+    "logits change with the record": (DPSFTTrainer, bloom_head, PACKING | {"bf16": True}, {}),
+    "changes its logits after": (DPSFTTrainer, lambda: ScalesInPlace(llama().config), {}, FUSED),
+    "selective": (DPSFTTrainer, llama, {"gradient_checkpointing_kwargs": {"selective": True}}, {}),
+    "_compute_loss of its own": (OwnPreferences, lora, {}, {}),
     "'aot', which sorts": (DPDPOTrainer, lora, {"loss_type": ["sigmoid", "aot"]}, {}),
     "use_weighting": (DPDPOTrainer, lora, {"use_weighting": True}, FUSED),
     "SFTTrainer, whose packing": (Mixed, llama, PACKING, {}),
@@ -373,6 +397,15 @@ def test_activation_offloading_is_refused(tmp_path):
     trainer.args.activation_offloading = True  # Only now, as TRL needs a GPU to set it up.
     with pytest.raises(fastdp.FastDPError, match="activation_offloading"):
         trainer.train()
+
+
+def test_adapters_that_were_frozen_stay_so(tmp_path):
+    model = lora()
+    frozen = [one for name, one in model.named_parameters() if "lora_A" in name]
+    trainer = make(tmp_path, DPDPOTrainer, model, dataset("pairs"), noise_multiplier=1.0)
+    before = [one.requires_grad_(False).clone() for one in frozen]
+    trainer.train()
+    torch.testing.assert_close(frozen, before, rtol=0, atol=0)
 
 
 def test_a_mixture_that_is_not_refused_is_right(tmp_path, monkeypatch):

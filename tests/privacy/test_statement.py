@@ -93,3 +93,15 @@ def test_a_damaged_method_is_refused(damage):
     state = {"version": 1, "runs": {"a": [(1.0, 0.5, 2)]}, "methods": {"a": damage}}
     with pytest.raises(ValueError, match="damaged"):
         fastdp.Accountant().load_state_dict(state)
+
+
+def test_it_claims_nothing_that_is_not_on_record():
+    ids = torch.arange(120) // 2
+    engine = trained(privacy_unit=ids, max_records_per_unit=1, noise_generator=torch.Generator())
+    before = engine.privacy_statement(1e-5)
+    engine.accountant.history = list(engine.accountant.history)
+    assert engine.privacy_statement(1e-5) == before and "records of a unit" in str(before).lower()
+    engine.accountant.history = [*engine.accountant.history, (2.0, 0.5, 1)]
+    after = engine.privacy_statement(1e-5)
+    assert "by hand" in str(after) and "records of a unit" not in str(after).lower()
+    assert [stage["seeded"] for stage in after.to_dict()["stages"]] == [True, None]

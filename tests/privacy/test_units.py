@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils.rnn import pack_sequence, pad_sequence
 from torch.utils.data import DataLoader, TensorDataset
 
 import fastdp
@@ -235,17 +236,39 @@ def test_bad_units(options, error, message):
         fastdp.PoissonLoader([{"user": 1}] * 3, sample_rate=0.5, **options)
 
 
-def test_a_collate_function_that_sorts_is_refused():
-    def by_length(batch):
-        return nn.utils.rnn.pad_sequence(sorted(batch, key=len, reverse=True))
+def longest_first(batch):
+    order = torch.tensor([len(one) for one in batch]).argsort(descending=True)
+    return pad_sequence(batch, batch_first=True)[order], order
 
-    texts, options = (
-        [torch.ones(n) for n in (1, 3, 2)],
-        {"sample_rate": 1, "privacy_unit": [0, 0, 1]},
-    )
+
+def loader_of_texts(collate):
+    texts = [torch.ones(n) for n in (1, 3, 2)]
+    return fastdp.PoissonLoader(texts, sample_rate=1, privacy_unit=[0, 0, 1], collate_fn=collate)
+
+
+@pytest.mark.parametrize(
+    "collate",
+    [
+        longest_first,
+        lambda batch: {"x": longest_first(batch)[0] + torch.rand(()) + np.random.rand()},
+        lambda batch: sorted(map(str, batch)),
+        lambda batch: pack_sequence(sorted(batch, key=len, reverse=True)),
+    ],
+)
+def test_a_collate_function_that_sorts_is_refused(collate):
     with pytest.raises(fastdp.FastDPError, match="reorders the records"):
-        fastdp.PoissonLoader(texts, collate_fn=by_length, **options)
-    assert fastdp.PoissonLoader(texts, collate_fn=nn.utils.rnn.pad_sequence, **options)
+        loader_of_texts(collate)
+
+
+@pytest.mark.parametrize(
+    "collate",
+    [
+        lambda batch: (pad_sequence(batch), max(map(len, batch)), torch.cat(batch).sum()),
+        lambda batch: pack_sequence(batch, enforce_sorted=False),
+    ],
+)
+def test_a_collate_function_that_keeps_the_order_is_not(collate):
+    assert len(loader_of_texts(collate)) == 1
 
 
 def test_a_backward_on_a_part_of_the_batch_is_refused():

@@ -28,7 +28,7 @@ def _head_of(model: Any) -> nn.Linear:
 def check_logits(model: nn.Module, batches: Iterable[Mapping[str, Any]]) -> None:
     """Refuses a model whose logits are not what its head returns, as when it caps them."""
     seen: list[Tensor] = []
-    with _head_of(model).register_forward_hook(lambda *call: seen.append(call[-1])):
+    with _head_of(model).register_forward_hook(lambda *call: seen.append(call[-1].clone())):
         for inputs in batches:
             seen.clear()
             logits = model(**inputs).get("logits")

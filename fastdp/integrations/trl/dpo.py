@@ -79,6 +79,8 @@ class DPDPOTrainer(DPTRLTrainer, DPOTrainer):
 
     def _problems(self) -> Iterator[str]:
         yield from super()._problems()
+        if type(self)._compute_loss is not DPOTrainer._compute_loss:  # noqa: SLF001
+            yield "a _compute_loss of its own. Override compute_loss, with one loss per record"
         for name in (name for name in self.args.loss_type if name not in LOSSES):
             cause = "sorts the whole batch" if name.startswith("aot") else "it does not know"
             yield f"loss_type={name!r}, which {cause}. Use one of {', '.join(LOSSES)}"
@@ -122,6 +124,9 @@ class DPDPOTrainer(DPTRLTrainer, DPOTrainer):
         with contextlib.ExitStack() as stack:
             if (model := self.ref_model) is None:
                 model = self.model
+                # Switching adapters back would unfreeze those parts of them that the user froze.
+                for frozen in [one for one in model.parameters() if not one.requires_grad]:
+                    stack.callback(frozen.requires_grad_, False)
                 stack.enter_context(
                     use_adapter(model, "ref" if "ref" in model.peft_config else None)
                 )

@@ -4,9 +4,12 @@ import dataclasses
 import heapq
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
+from torch import Tensor
+
+from fastdp.errors import FastDPError
 
 # The keys that packing adds to a batch: each token's record, and each record's count of labels.
 OWNERS, LABEL_COUNTS = "owners", "label_counts"
@@ -49,6 +52,8 @@ class Packer:
     collate: Callable[[Any], dict[str, Any]]
     length: int | None
     is_flat: bool
+    # It sorts the records, but by `OWNERS` their losses come out in the order given.
+    names_its_records: ClassVar[bool] = True
 
     def rows_taken(self, tokens: int) -> float:
         """The share of rows that a record takes, beside others of its length."""
@@ -80,3 +85,32 @@ class Packer:
             "labels": [label for piece in row for label in piece.labels],
             "seq_lengths": [len(piece.ids) for piece in row],
         }
+
+
+@torch.no_grad()
+def check_kept_apart(
+    packer: Packer, logits_of: Callable[[Any], Tensor], vocabulary: int, *, has_16_bits: bool
+) -> None:
+    """Refuses a model in which a record's logits depend on the record that it shares a row with.
+
+    No gradient shows that, if it happens ahead of the first trainable layer.
+    """
+    length = max(min((packer.length or 16) // 2, 8), 1)
+    generator = torch.Generator().manual_seed(0)
+    a, b, c = torch.randint(min(vocabulary, 1000), (3, length), generator=generator)
+
+    def logits(*records: Tensor) -> Tensor:
+        found = logits_of(packer([{"input_ids": ids} for ids in records])).flatten(0, 1)
+        return found[: len(records) * length].float().log_softmax(-1).view(len(records), -1)
+
+    first, second = logits(a, b)
+    (other, beside_other), before_other = logits(c, b), logits(a, c)[0]
+    # Another shape may be rounded in another way, but the same one hardly is.
+    same_shape, other_shape = (0.02, 0.3) if has_16_bits else (1e-3, 1e-3)
+    changes = (second - beside_other, first - before_other, second - logits(b)[0])
+    for change, tolerance in zip(changes, (same_shape, same_shape, other_shape), strict=True):
+        if change.norm() > tolerance * (first - other).norm():
+            raise FastDPError(
+                "The model does not keep packed records apart: one's logits change with the record "
+                "that shares its row. Set packing=False and padding_free=False."
+            )

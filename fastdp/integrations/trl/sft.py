@@ -2,7 +2,7 @@
 
 import copy
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import pyarrow.compute
@@ -13,7 +13,7 @@ from fastdp.integrations.huggingface.task_losses import has_learned_prompt, toke
 from fastdp.integrations.huggingface.trainer import DPTrainer
 from fastdp.integrations.trainer_loader import Split
 from fastdp.integrations.trl.base import COMMON_OPTIONS, DPTRLTrainer
-from fastdp.integrations.trl.packing import LABEL_COUNTS, OWNERS, Packer
+from fastdp.integrations.trl.packing import LABEL_COUNTS, OWNERS, Packer, check_kept_apart
 
 
 class DPSFTTrainer(DPTRLTrainer, SFTTrainer):
@@ -77,6 +77,8 @@ class DPSFTTrainer(DPTRLTrainer, SFTTrainer):
                 f"packing_strategy={self.args.packing_strategy!r}, which lets one record attend to "
                 "another. Use 'bfd' or 'bfd_split'"
             )
+        if (self.args.gradient_checkpointing_kwargs or {}).get("selective"):
+            yield "selective checkpointing, which allows only one backward pass. Leave it out"
         if "seq_lengths" in (getattr(self.train_dataset, "column_names", None) or ()):
             yield (
                 "a dataset that is packed already, whose ε would be for its rows. Pass the records "
@@ -90,12 +92,29 @@ class DPSFTTrainer(DPTRLTrainer, SFTTrainer):
     def _batching(self) -> tuple[Split, Callable[[Any], Any]]:
         split, collate = super()._batching()
         if not self._packs:
-            return split, Packer(collate, None, True) if self.padding_free else collate
-        packer = Packer(collate, self.args.max_length, self.padding_free)
+            return split, self._packer() if self.padding_free else collate
+        packer = self._packer()
         ids = self.train_dataset.select_columns("input_ids").with_format("arrow")[:]["input_ids"]
         rows = [packer.rows_taken(n) for n in pyarrow.compute.list_value_length(ids).to_pylist()]
         limit = self.args.per_device_train_batch_size
         return lambda _, draw: draw.within(limit, rows.__getitem__), packer
+
+    def _check_loss(self, single_records: Iterable[Mapping[str, Any]]) -> None:
+        super()._check_loss(single_records)
+        if not (self._packs or self.padding_free):
+            return
+
+        def logits_of(batch: dict[str, Any]) -> Tensor:
+            inputs = self._model_inputs(self._prepare_inputs(batch)) | {"labels": None}
+            return self.model(**inputs)["logits"]
+
+        is_rounded = self.accelerator.mixed_precision != "no" or self.model.dtype.itemsize < 4
+        vocabulary = self.model.config.get_text_config().vocab_size
+        check_kept_apart(self._packer(), logits_of, vocabulary, has_16_bits=is_rounded)
+
+    def _packer(self) -> Packer:
+        length = self.args.max_length if self._packs else None
+        return Packer(self.data_collator, length, self.padding_free)
 
     def _owners(self, batch: Mapping[str, Any]) -> Tensor | None:
         return batch.get(OWNERS)
