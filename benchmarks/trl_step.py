@@ -15,7 +15,7 @@ import language_models
 import torch
 from measure import environment
 
-VOCABULARY, RECORDS, USERS = 8192, 16, 5
+VOCABULARY, RECORDS = 8192, 16
 _UNTIMED = 3
 
 
@@ -33,8 +33,8 @@ JOBS = {
     "users_packed": Job("sft", _PACKING, _BY_USER),
     "dpo": Job("dpo", {}, {}),
 }
-# Whether only adapters train, and whether activations are checkpointed, as they are by default.
-SETTINGS = {"lora": (True, True), "full": (False, True), "full_unchecked": (False, False)}
+# The clipper's options. Activations are checkpointed throughout, as TRL has it by default.
+SETTINGS = {"lora": {}, "full": {}, "full_one_pass": {"schedule": "one_pass"}}
 
 
 def _records(kind: str, longest: int) -> list[dict[str, Any]]:
@@ -45,8 +45,8 @@ def _records(kind: str, longest: int) -> list[dict[str, Any]]:
         ids = torch.randint(2, VOCABULARY, (length,), generator=generator)
         return "".join(f" w{number}" for number in ids.tolist())
 
-    if kind == "sft":
-        return [{"text": text(longest), "user": i * i % 11 % USERS} for i in range(RECORDS)]
+    if kind == "sft":  # Four users, of 2 to 6 records.
+        return [{"text": text(longest), "user": i * i % 11 % 5} for i in range(RECORDS)]
     parts = ("prompt", "chosen", "rejected")
     return [{part: text(longest // 2) for part in parts} for _ in range(RECORDS // 2)]
 
@@ -67,14 +67,15 @@ def _trainer(job: Job, setting: str, width: int, steps: int, is_private: bool, f
     backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     torch.manual_seed(0)
     model: Any = language_models.llama(4, width, VOCABULARY, 1024, mlp=11 * width // 4).model
-    (adapts, checkpoints), records = SETTINGS[setting], _records(job.kind, width // 4)
+    records = _records(job.kind, width // 4)
     options: dict[str, Any] = {}
-    if adapts:
+    if setting == "lora":
         options["peft_config"] = peft.LoraConfig(r=16, target_modules="all-linear")
     elif job.kind == "dpo":
         options["ref_model"] = copy.deepcopy(model)
     if is_private:
         options |= job.privacy | {"noise_multiplier": 1.0, "target_delta": 1e-5, "sample_rate": 1.0}
+        options["clipper_options"] = SETTINGS[setting]
     kinds = {
         "sft": (trl.SFTConfig, trl.SFTTrainer, DPSFTTrainer),
         "dpo": (trl.DPOConfig, trl.DPOTrainer, DPDPOTrainer),
@@ -85,7 +86,6 @@ def _trainer(job: Job, setting: str, width: int, steps: int, is_private: bool, f
         folder,
         max_steps=_UNTIMED + steps,
         per_device_train_batch_size=len(records),
-        activation_checkpointing=checkpoints,
         use_cpu=not on_gpu,
         bf16=on_gpu,
         save_strategy="no",
