@@ -8,7 +8,7 @@ import argparse
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, TensorDataset
 
 import fastdp
 
@@ -46,7 +46,7 @@ def main(argv: list[str] | None = None) -> None:
     critic, critic_optimizer, loader = engine.make_private_with_epsilon(
         module=critic,
         optimizer=torch.optim.Adam(critic.parameters(), lr=1e-2, betas=(0.5, 0.99)),
-        data_loader=DataLoader(ring, batch_size=256),
+        data_loader=DataLoader(TensorDataset(ring), batch_size=256),
         target_epsilon=3.0,
         target_delta=1e-5,
         epochs=args.epochs,
@@ -55,7 +55,7 @@ def main(argv: list[str] | None = None) -> None:
     generator_optimizer = torch.optim.Adam(generator.parameters(), lr=1e-3, betas=(0.5, 0.99))
     before = distance_from_ring(generator)
     for _ in range(args.epochs):
-        for real in loader:
+        for (real,) in loader:
             with torch.no_grad():
                 fake = generator(torch.randn(len(real), LATENT))
             critic_optimizer.clipper.backward(critic_losses(critic, real, fake, args.penalty))
