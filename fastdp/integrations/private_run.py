@@ -111,7 +111,7 @@ class PrivateRun:
                 "accounted, so the checkpoint is not from private training and its ε is unknown. "
                 "To start from weights that are public, load them into the model instead."
             )
-        warn_of_large_delta(self.delta, loader.units)
+        warn_of_large_delta(self.delta, loader.unit_count)
         noise = self._noise_for(loader.draws.sample_rate, steps_planned - steps_done)
         if sharded_modules(model) and self._options.get("clipping", FLAT) == FLAT:
             clipper_defaults["schedule"] = "two_pass"

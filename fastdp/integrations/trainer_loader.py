@@ -83,9 +83,9 @@ class PartLoader:
         units: Units | None,
         settings: dict[str, Any],
     ) -> None:
-        self.units = count_records(dataset) if units is None else len(units)
+        self.unit_count = count_records(dataset) if units is None else len(units)
         if sample_rate is None:
-            sample_rate = 1 / math.ceil(self.units / batch_size)
+            sample_rate = 1 / math.ceil(self.unit_count / batch_size)
         self.draws = PoissonLoader(dataset, sample_rate=sample_rate, privacy_unit=units, **settings)
         self.dataset, self.expected_batch_size = dataset, batch_size
         self.accumulation = accumulation

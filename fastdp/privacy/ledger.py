@@ -106,16 +106,12 @@ class Ledger:
 
     def check_unit(self) -> None:
         """Refuses to add steps for one unit of privacy to those for another."""
-        own = self.method
+        own = self.method.unit_in_words
         for _, method in self.accountant.__fastdp_stages__:
-            if method is not None and (method.unit, method.unit_column) != (
-                own.unit,
-                own.unit_column,
-            ):
+            if method is not None and method.unit_in_words != own:
                 raise FastDPError(
                     f"The steps so far protect {method.unit_in_words}, and these would protect "
-                    f"{own.unit_in_words}, so their ε would hold for neither. Use the same "
-                    "privacy_unit."
+                    f"{own}, so their ε would hold for neither. Use the same privacy_unit."
                 )
 
     def units_of(self, rows: int) -> UnitRows | None:

@@ -79,7 +79,7 @@ class PrivacyEngine:
     """
 
     # The most units of privacy in any loader so far.
-    _units = 0
+    _unit_count = 0
 
     def __init__(
         self,
@@ -208,7 +208,9 @@ class PrivacyEngine:
         private.account(loader, self.accountant)
         step.keep()
         self._warn(loader)
-        self._units = max(self._units, step.ledger.source.num_samples if step.ledger else 0)
+        self._unit_count = max(
+            self._unit_count, step.ledger.source.num_samples if step.ledger else 0
+        )
         wrapped = (
             GradSampleModule(module, _clipper=clipper)
             if wrap_model
@@ -282,13 +284,13 @@ class PrivacyEngine:
     def get_epsilon(self, delta: float) -> float:
         """An upper bound on the ε spent so far."""
         epsilon = self.accountant.get_epsilon(delta)
-        warn_of_large_delta(delta, self._units)
+        warn_of_large_delta(delta, self._unit_count)
         return epsilon
 
     def privacy_statement(self, delta: float) -> PrivacyStatement:
         """The guarantee so far: `str()` gives it as text, and `to_json()` as JSON."""
         statement = PrivacyStatement.of(self.accountant, delta)
-        warn_of_large_delta(delta, self._units)
+        warn_of_large_delta(delta, self._unit_count)
         return statement
 
     def save_checkpoint(

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fastdp.errors import FastDPError
+from fastdp.integrations.huggingface.task_losses import IGNORED
 
 # The keys that packing adds to a batch: each token's record, and each record's count of labels.
 OWNERS, LABEL_COUNTS = "owners", "label_counts"
@@ -75,7 +76,7 @@ class Packer:
         for own, row in zip(owners, rows, strict=True):
             tokens = [piece.record for piece in row for _ in piece.ids]
             own[:] = torch.tensor(tokens + tokens[-1:] * (len(own) - len(tokens)))
-        labelled = owners[batch["labels"] != -100]
+        labelled = owners[batch["labels"] != IGNORED]
         return batch | {LABEL_COUNTS: torch.bincount(labelled, minlength=len(records))}
 
     @staticmethod
