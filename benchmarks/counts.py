@@ -36,7 +36,7 @@ def _private_step(model: nn.Module, inputs: Tensor) -> tuple[Tally, Counter[str]
     sums = [torch.empty(parameter.numel(), device="meta") for parameter in trainable]
     with tallying() as tally:
         clipper.backward(_losses(model, inputs))
-        tally.run_kernel("add_noise", inputs.device, sums, 1.0, 1.0, [0] * 8, 0, 0)
+        tally.run_kernel("add_noise", inputs.device, sums, 1.0, 1.0, [0] * 8, 0, 0, 0.0)
     matrices = {name for name, parameter in model.named_parameters() if parameter.dim() > 1}
     return tally, Counter(entry.route for entry in clipper.plan if entry.parameter in matrices)
 

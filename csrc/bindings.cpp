@@ -148,13 +148,14 @@ void clip_factors(Target target, Address squares, int64_t N, int64_t B, float ma
 }
 
 void add_noise(Target target, const Addresses& addresses, int dtype, const Sizes& sizes, float std,
-               float divisor, std::array<uint32_t, 8> key, uint64_t nonce, uint64_t tile) {
+               float divisor, std::array<uint32_t, 8> key, uint64_t nonce, uint64_t tile,
+               float correlation) {
   std::vector<Noised> tensors(addresses.size());
   for (size_t n = 0; n < tensors.size(); ++n) {
     tensors[n] = {data(addresses[n], dtype), sizes.at(n), tile};
     tile += ceil_div(sizes[n], kTile);
   }
-  NoiseJob job{tensors.data(), int64_t(tensors.size()), std, divisor, {{}, nonce}};
+  NoiseJob job{tensors.data(), int64_t(tensors.size()), std, divisor, correlation, {{}, nonce}};
   memcpy(job.stream.key, key.data(), sizeof job.stream.key);
   FASTDP_RUN(add_noise, job, target);
 }

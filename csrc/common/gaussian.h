@@ -17,6 +17,12 @@ struct OneLane {
   static FASTDP_INLINE float sqrt(float value) { return sqrtf(value); }
 };
 
+// The stream of the step before.
+FASTDP_INLINE NoiseStream before(NoiseStream stream) {
+  --stream.nonce;
+  return stream;
+}
+
 template <int kBits, class Words>
 FASTDP_INLINE Words rotate(Words words) {
 #if defined(__AVX2__) && !defined(__AVX512F__) && !defined(__clang__)

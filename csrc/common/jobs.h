@@ -98,7 +98,7 @@ struct Noised {
 struct NoiseJob {
   const Noised* tensors;
   int64_t N;
-  float std, divisor;
+  float std, divisor, correlation;
   NoiseStream stream;
 };
 

@@ -1,4 +1,5 @@
-// t <- (t + std * z) / divisor. A task is one tile of 256 values; a lane is one cipher block.
+// t <- (t + std * (z - correlation * z')) / divisor, where z' has the nonce before.
+// A task is one tile of 256 values; a lane is one cipher block.
 #pragma once
 
 #include "common/gaussian.h"
@@ -15,17 +16,27 @@ struct VectorLanes {
   static FASTDP_INLINE Vec sqrt(Vec v) { return square_root(v); }
 };
 
-inline void noise_tile(const NoiseJob& job, const Noised& tensor, int64_t tile) {
-  alignas(64) float z[kTile], buffer[kTile];
+inline void draw_tile(const NoiseStream& stream, uint64_t tile, float* z) {
   for (int block = 0; block < kBlocksPerTile; block += kLanes) {
     WordVec words[16];
-    chacha20(job.stream, tensor.first_tile + tile, WordVec(lane_numbers() + block), words);
+    chacha20(stream, tile, WordVec(lane_numbers() + block), words);
     FASTDP_UNROLL
     for (int w = 0; w < 16; w += 2) {
       Vec first, second;
       box_muller<VectorLanes>(words[w], words[w + 1], first, second);
       store(z + w * kBlocksPerTile + block, first);
       store(z + (w + 1) * kBlocksPerTile + block, second);
+    }
+  }
+}
+
+inline void noise_tile(const NoiseJob& job, const Noised& tensor, int64_t tile) {
+  alignas(64) float z[kTile], buffer[kTile];
+  draw_tile(job.stream, tensor.first_tile + tile, z);
+  if (job.correlation != 0) {
+    draw_tile(before(job.stream), tensor.first_tile + tile, buffer);
+    for (int j = 0; j < kTile; j += kLanes) {
+      store(z + j, load(z + j) - job.correlation * load(buffer + j));
     }
   }
   const int64_t at = tile * kTile, n = lesser(kTile, tensor.size - at);

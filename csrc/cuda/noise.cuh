@@ -1,4 +1,5 @@
-// t <- (t + std * z) / divisor for flat tensors of one dtype.
+// t <- (t + std * (z - correlation * z')) / divisor for flat tensors of one dtype, where z' has the
+// nonce before.
 // A block takes 16 tiles of one tensor, and a thread the 16 values of one cipher block.
 #pragma once
 
@@ -13,11 +14,11 @@ constexpr int kTilesPerTask = kMaxThreads / kBlocksPerTile;
 
 struct NoiseArguments {
   Table<Noised> table;
-  float std, divisor;
+  float std, divisor, correlation;
   NoiseStream stream;
 };
 
-template <DType kType>
+template <DType kType, bool kCorrelated>
 __global__ void __launch_bounds__(kMaxThreads)
     noise_kernel(const __grid_constant__ NoiseArguments job) {
   const uint32_t block = threadIdx.x % kBlocksPerTile;
@@ -40,6 +41,16 @@ __global__ void __launch_bounds__(kMaxThreads)
     chacha20(job.stream, tensor.first_tile + tile, block, words);
     FASTDP_UNROLL
     for (int w = 0; w < 16; w += 2) box_muller<OneLane>(words[w], words[w + 1], z[w], z[w + 1]);
+    if constexpr (kCorrelated) {
+      chacha20(before(job.stream), tensor.first_tile + tile, block, words);
+      FASTDP_UNROLL
+      for (int w = 0; w < 16; w += 2) {
+        float first, second;
+        box_muller<OneLane>(words[w], words[w + 1], first, second);
+        z[w] -= job.correlation * first;
+        z[w + 1] -= job.correlation * second;
+      }
+    }
     FASTDP_UNROLL
     for (int w = 0; w < 16; ++w) {
       if (w * kBlocksPerTile < left) {
@@ -54,10 +65,12 @@ void add_noise(const NoiseJob& job, Queue queue) {
     return ceil_div(tensor.size, kTilesPerTask * kTile);
   };
   for_tables(job.tensors, job.N, tasks_of, [&](const Table<Noised>& table, int64_t) {
-    const NoiseArguments arguments{table, job.std, job.divisor, job.stream};
+    const NoiseArguments arguments{table, job.std, job.divisor, job.correlation, job.stream};
     with_dtype(table.tensors[0].data.dtype, [&](auto type) {
-      launch("add_noise", noise_kernel<decltype(type)::value>, arguments, table.tasks(),
-             kMaxThreads, queue);
+      constexpr DType kType = decltype(type)::value;
+      launch("add_noise",
+             job.correlation != 0 ? noise_kernel<kType, true> : noise_kernel<kType, false>,
+             arguments, table.tasks(), kMaxThreads, queue);
     });
   });
 }

@@ -166,5 +166,5 @@ def parameters(dtype: torch.dtype, B: int, sizes: Sequence[int], add: bool = Fal
         kept_norms=(grads,),
         kept_clipped_sums=(grads, factors, [_meta(size) for size in sizes] if add else None),
         clip_factors=(_meta(len(sizes), B), 1.0),
-        add_noise=(flat, 1.0, 1.0, [0] * 8, 0, 0),
+        add_noise=(flat, 1.0, 1.0, [0] * 8, 0, 0, 0.0),
     )

@@ -34,9 +34,12 @@ class _Report(NamedTuple):
     records: float = 0
     order: float = 0
     units: float = 0
+    scheme: float = 0
+    noise_correlation: float = 0
     budget: float = 0
     accounted_steps: float = 0
     steps: float = 0
+    cycle: float = 0
     weights: float = 0
 
 
@@ -58,9 +61,12 @@ _DISAGREEMENTS = {
         "rank the same records in the same order: split and shuffle with one seed on all of them."
     ),
     "units": f"values of privacy_unit or max_records_per_unit. {_SAME_SETTINGS}",
+    "scheme": f"values of sampling_period or max_batch_size. {_SAME_SETTINGS}",
+    "noise_correlation": f"values of noise_correlation: {{}}. {_SAME_SETTINGS}",
     "budget": f"privacy budgets. {_SAME_SETTINGS}",
     "accounted_steps": f"numbers of accounted steps: {{}}. {_SAME_CHECKPOINT}",
     "steps": f"numbers of steps behind them: {{}}. {_SAME_CHECKPOINT}",
+    "cycle": "places in the cycle of their sampling_period. Make a new loader on every rank.",
     "weights": (
         "weights. Wrap the model in DistributedDataParallel, which copies rank 0's, and give all "
         "ranks the same optimizer settings and checkpoints. For runs of their own, give each its "

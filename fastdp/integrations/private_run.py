@@ -15,9 +15,13 @@ from fastdp.clipper import Clipper
 from fastdp.errors import FastDPError
 from fastdp.integrations.trainer_loader import PartLoader
 from fastdp.ops.checks import positive
-from fastdp.privacy.accountant import Accountant, probability
+from fastdp.privacy.accountant import Accountant
 from fastdp.privacy.adaptive import AdaptiveBound
+from fastdp.privacy.arguments import probability
+from fastdp.privacy.calibration import AUTO, Noise, calibrate
 from fastdp.privacy.optimizer import DPOptimizer, checked_inner
+from fastdp.privacy.sampling import NotingSampler
+from fastdp.privacy.scheme import Scheme
 from fastdp.privacy.statement import PrivacyStatement, warn_of_large_delta
 from fastdp.privacy.units import PrivacyUnit, Units, check_cap
 
@@ -40,7 +44,15 @@ class PrivateRun:
         clipper_options: Mapping[str, Any] | None,
         privacy_unit: PrivacyUnit | None,
         max_records_per_unit: int | None,
+        noise_correlation: float | str,
+        sampling_period: int | None,
+        max_batch_size: int | None,
     ) -> None:
+        if noise_correlation != AUTO or target_epsilon is None:
+            # The rate is not known yet, and neither is the dataset's size.
+            limits = max_batch_size, max_batch_size
+            Scheme(noise_correlation, sampling_period, None, *limits).checked(sample_rate or 0)  # type: ignore[arg-type]
+        self._correlation, self._restriction = noise_correlation, (sampling_period, max_batch_size)
         check_cap(privacy_unit, max_records_per_unit)
         self._unit = privacy_unit, max_records_per_unit
         if (target_epsilon is None) == (noise_multiplier is None):
@@ -66,11 +78,11 @@ class PrivateRun:
         self.optimizer: DPOptimizer | None = None
         # Where adaptive clipping has moved the bound to.
         self._adapted_bound: float | None = None
-        self._known_epsilon: tuple[Any, float] = ((), 0.0)
+        self._known_epsilon: tuple[Any, float] = ([], 0.0)
 
     @property
     def epsilon(self) -> float:
-        history = self.accountant.history
+        history = self.accountant.__fastdp_stages__
         if history != self._known_epsilon[0]:
             self._known_epsilon = history, float(self.accountant.get_epsilon(self.delta))
         return self._known_epsilon[1]
@@ -112,7 +124,8 @@ class PrivateRun:
                 "To start from weights that are public, load them into the model instead."
             )
         warn_of_large_delta(self.delta, loader.unit_count)
-        noise = self._noise_for(loader.draws.sample_rate, steps_planned - steps_done)
+        loader.source.restrict(*self._restriction)
+        noise, correlation = self._noise_for(loader.source, steps_planned - steps_done)
         if sharded_modules(model) and self._options.get("clipping", FLAT) == FLAT:
             clipper_defaults["schedule"] = "two_pass"
         clipper = Clipper(model, self._max_grad_norm, **{**clipper_defaults, **self._options})
@@ -120,7 +133,12 @@ class PrivateRun:
             if self._adapted_bound is not None and self._adapts:
                 clipper.max_grad_norm = self._adapted_bound
             private = DPOptimizer(
-                optimizer, clipper, noise, loader.expected_batch_size, adaptive=self._adaptive
+                optimizer,
+                clipper,
+                noise,
+                loader.expected_batch_size,
+                adaptive=self._adaptive,
+                noise_correlation=correlation,
             )
             model.zero_grad()
             private.account(loader.draws, self.accountant)
@@ -165,27 +183,30 @@ class PrivateRun:
             return self.optimizer.max_grad_norm
         return self._adapted_bound
 
-    def _noise_for(self, sample_rate: float, steps: float) -> float:
+    def _noise_for(self, source: NotingSampler, steps: float) -> Noise:
         if self.target_epsilon is None:
             assert self.noise_multiplier is not None
-            return self.noise_multiplier
+            return Noise(self.noise_multiplier, float(self._correlation))
         if not 0 < steps < math.inf:
             raise ValueError(
                 "target_epsilon needs a known number of steps. Set max_steps or a number of "
                 "epochs, or give noise_multiplier instead."
             )
-        noise = self.accountant.calibrate(
+        noise = calibrate(
+            self.accountant,
+            source,
+            int(steps),
+            self._correlation,
+            may_correlate=not self._adapts,
             target_epsilon=self.target_epsilon,
             target_delta=self.delta,
-            sample_rate=sample_rate,
-            steps=int(steps),
         )
-        history = self.accountant.history
-        if history and noise > 2 * history[-1].noise_multiplier:
+        history = [stage.entry for stage in self.accountant.__fastdp_stages__]
+        if history and noise.multiplier > 2 * history[-1].noise_multiplier:
             warnings.warn(
                 f"ε={self.epsilon:.3g} of target_epsilon={self.target_epsilon:g} is spent already, "
-                f"so {int(steps)} more steps need a noise multiplier of {noise:.3g}, up from "
-                f"{history[-1].noise_multiplier:.3g}. Raise the target to train on usefully.",
+                f"so {int(steps)} more steps need a noise multiplier of {noise.multiplier:.3g}, up "
+                f"from {history[-1].noise_multiplier:.3g}. Raise the target to train on usefully.",
                 stacklevel=2,
             )
         return noise

@@ -89,7 +89,8 @@ class PartLoader:
         self.draws = PoissonLoader(dataset, sample_rate=sample_rate, privacy_unit=units, **settings)
         self.dataset, self.expected_batch_size = dataset, batch_size
         self.accumulation = accumulation
-        self._sampler = _PartSampler(self.draws.batch_sampler, split)
+        self.source: Any = self.draws.batch_sampler
+        self._sampler = _PartSampler(self.source, split)
         self._loader = DataLoader(dataset, batch_sampler=self._sampler, **settings)
         self.collate_fn = self._loader.collate_fn
         # Describes the batch that was yielded last.

@@ -17,7 +17,7 @@ from fastdp.ops import checks
 from fastdp.ops.library import launch_in_place, operator
 
 
-def _key(seed: int | None) -> list[int]:
+def _key(seed: int | str | None) -> list[int]:
     if seed is None:
         key = os.urandom(32)
     else:
@@ -95,6 +95,33 @@ def add_noise_(
         >>> round(total.mean().item(), 1), round(total.std().item(), 1)
         (2.0, 0.5)
     """
+    _add(tensors, std, divisor, _key(seed), step, 0.0)
+
+
+def add_correlated_noise_(
+    tensors: Sequence[Tensor],
+    std: float,
+    divisor: float,
+    secret: str,
+    step: int,
+    correlation: float,
+) -> None:
+    """`add_noise_` with zₜ − λzₜ₋₁ in place of z, where t is `step` and z₋₁ is zero.
+
+    Each zₜ follows from `secret`, so zₜ₋₁ is drawn again and not stored. This is no torch op, whose
+    arguments a profiler could record.
+    """
+    _add(tensors, std, divisor, _key(secret), step, correlation if step else 0.0)
+
+
+def _add(
+    tensors: Sequence[Tensor],
+    std: float,
+    divisor: float,
+    key: list[int],
+    step: int,
+    correlation: float,
+) -> None:
     checks.positive("std", std, or_zero=True)
     checks.positive("divisor", divisor)
     if step < 0:
@@ -115,12 +142,13 @@ def add_noise_(
             alike.setdefault((tensor.device, tensor.dtype), []).append(tensor)
     checks.apart("tensors", tensors)
     for _, dtype in alike:
-        check_scale(std, divisor, dtype)
-    key, tile = _key(seed), 0
+        check_scale(std * (1 + correlation), divisor, dtype)
+    tile = 0
     for group in alike.values():
         # The tensor itself where its elements have no gaps between them, and otherwise a copy.
         dense = list(map(Tensor.contiguous, group))
-        launch_in_place("add_noise", dense[:1], (dense, std, divisor, key, step, tile), group)
+        arguments = dense, std, divisor, key, step, tile, correlation
+        launch_in_place("add_noise", dense[:1], arguments, group)
         for tensor, noised in zip(group, dense, strict=True):
             if noised is not tensor:
                 tensor.copy_(noised)

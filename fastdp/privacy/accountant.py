@@ -2,21 +2,29 @@
 
 import copy
 import dataclasses
-import hashlib
 import itertools
 import math
-import numbers
 import os
 import uuid
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from fastdp.errors import FastDPError
 from fastdp.ops.checks import positive
+from fastdp.privacy.arguments import probability
 from fastdp.privacy.epsilon import Steps, pld_epsilon, rdp_epsilon
 from fastdp.privacy.method import Method
+from fastdp.privacy.scheme import PLAIN, Scheme
+from fastdp.privacy.stages import (
+    Runs,
+    Stage,
+    checked_steps,
+    equivalent,
+    read_runs,
+    saved_form,
+    total_steps,
+)
 
-_STATE_VERSION = 1
 _LEAST_CALIBRATED, _MOST_CALIBRATED = 2.0**-6, 2.0**20
 
 
@@ -33,65 +41,12 @@ class BudgetExhausted(FastDPError):
     """
 
 
-def count(name: str, value: int, *, least: int = 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
-    if value < least:
-        raise ValueError(f"{name} must be at least {least}, not {value}")
-    if value >= 2**63:
-        raise ValueError(f"{name} must be below 2**63")
-    return int(value)
-
-
-def probability(name: str, value: float, *, or_one: bool = False) -> float:
-    value = positive(name, value)
-    if value > 1 or (value == 1 and not or_one):
-        raise ValueError(f"{name} must be {'at most' if or_one else 'below'} 1, not {value}")
-    return value
-
-
-def _checked(noise_multiplier: float, sample_rate: float, steps: int) -> Steps:
-    return Steps(
-        positive("noise_multiplier", noise_multiplier, or_zero=True),
-        probability("sample_rate", sample_rate, or_one=True),
-        count("steps", steps),
-    )
-
-
-class Stage(NamedTuple):
-    """Equal steps in a row. Those that were added by hand have no method."""
-
-    entry: Steps
-    method: Method | None
-
-
-def _total(stages: Iterable[Stage]) -> int:
-    return sum(stage.entry.steps for stage in stages)
-
-
-def _stages(history: Iterable[Any], methods: Iterable[Any] | None) -> list[Stage]:
-    entries = [_checked(*entry) for entry in history]
-    if methods is None:
-        return [Stage(entry, Method()) for entry in entries]
-    known = (None if method is None else Method.read(method) for method in methods)
-    return [Stage(*pair) for pair in zip(entries, known, strict=True)]
-
-
-def read_runs(state_dict: Mapping[str, Any]) -> dict[str, list[Stage]]:
-    """The steps in the state of one of fastdp's accountants, or of Opacus's."""
-    try:
-        if "version" not in state_dict:
-            stages = _stages(state_dict["history"], None)
-            history = [stage.entry for stage in stages]
-            return {hashlib.sha256(repr(history).encode()).hexdigest(): stages}
-        if state_dict["version"] == _STATE_VERSION:
-            runs, methods = state_dict["runs"].items(), state_dict.get("methods", {})
-            return {str(run): _stages(history, methods.get(run)) for run, history in runs}
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise ValueError(f"The accountant's state is damaged: {error!r}") from error
-    raise ValueError(
-        f"The accountant's state has version {state_dict['version']!r}, which needs a newer fastdp"
-    )
+def _by_hand(entry: Steps, options: dict[str, Any]) -> Stage:
+    """Steps that a caller describes. With a sampling period, they are a segment of their own."""
+    if unknown := sorted(options.keys() - (set(Scheme._fields) - {"segment"})):
+        raise TypeError(f"An accountant takes no argument {', '.join(unknown)}")
+    scheme = Scheme(**options).checked(entry.sample_rate)
+    return Stage(entry, None, scheme._replace(segment=scheme.sampling_period and uuid.uuid4().hex))
 
 
 @dataclasses.dataclass
@@ -103,6 +58,7 @@ class _Allowance:
     left: int = 0
     stride: int = 1024  # How many steps the next allowance will try to clear.
     epsilon: float = 0.0  # At its end.
+    scheme: Scheme = PLAIN
 
 
 def _stride_to(room: float, stride: int, growth: float) -> float:
@@ -144,7 +100,7 @@ class Accountant:
         self._mechanism, self._budget = mechanism, budget
         # Each accountant adds to a run of its own, so that a loaded state can be merged with it.
         self._run, self._process = uuid.uuid4().hex, os.getpid()
-        self._runs: dict[str, list[Stage]] = {}
+        self._runs: Runs = {}
         self._allowance = _Allowance()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -165,16 +121,20 @@ class Accountant:
 
     @property
     def history(self) -> tuple[Steps, ...]:
-        """`(noise_multiplier, sample_rate, steps)` for each stretch of equal steps."""
+        """`(noise_multiplier, sample_rate, steps)` for each stretch of equal steps.
+
+        Steps with a sampling period show as the plain ones that they are accounted as.
+        """
+        runs = map(equivalent, self._runs.values())
         return tuple(
-            Steps(noise, rate, _total(alike))
-            for stages in self._runs.values()
-            for (noise, rate), alike in itertools.groupby(stages, lambda stage: stage.entry[:2])
+            Steps(noise, rate, sum(entry.steps for entry in alike))
+            for entries in runs
+            for (noise, rate), alike in itertools.groupby(entries, lambda entry: entry[:2])
         )
 
     @history.setter
     def history(self, history: Iterable[tuple[float, float, int]]) -> None:
-        entries, known = [_checked(*entry) for entry in history], self.history
+        entries, known = [checked_steps(*entry) for entry in history], self.history
         # What is on record of the present steps stays, if they do.
         kept = len(known) if tuple(entries[: len(known)]) == known else 0
         self._run, self._allowance = uuid.uuid4().hex, _Allowance()
@@ -200,21 +160,34 @@ class Accountant:
 
     def __len__(self) -> int:
         """The number of steps."""
-        return _total(self.__fastdp_stages__)
+        return total_steps(self.__fastdp_stages__)
 
-    def step(self, *, noise_multiplier: float, sample_rate: float, steps: int = 1) -> None:
-        """Records steps. Call it before their result is used, as it may refuse them."""
-        self.__fastdp_add__(_checked(noise_multiplier, sample_rate, steps), None)
+    def step(
+        self, *, noise_multiplier: float, sample_rate: float, steps: int = 1, **scheme: Any
+    ) -> None:
+        """Records steps. Call it before their result is used, as it may refuse them.
 
-    def __fastdp_add__(self, entry: Steps, method: Method | None) -> None:
+        `scheme` may be `sampling_period` with `noise_correlation`, for steps that start their noise
+        afresh, or `max_batch_size` with `dataset_size`, for truncated Poisson sampling.
+        """
+        self.__fastdp_add__(_by_hand(checked_steps(noise_multiplier, sample_rate, steps), scheme))
+
+    def __fastdp_add__(self, stage: Stage) -> None:
         """`step` for an optimizer, which says how the steps are taken. This is internal."""
+        self.__fastdp_check__(stage.scheme)
         if self._budget is not None:
-            self._spend(entry, *self._budget)
-        stages = self._runs.setdefault(self.__fastdp_run__(), [])
-        if stages and (stages[-1].entry[:2], stages[-1].method) == (entry[:2], method):
-            stages[-1] = Stage(entry._replace(steps=stages[-1].entry.steps + entry.steps), method)
+            self._spend(stage, *self._budget)
+        stages, entry = self._runs.setdefault(self.__fastdp_run__(), []), stage.entry
+        if stages and (stages[-1].entry[:2], *stages[-1][1:]) == (entry[:2], *stage[1:]):
+            steps = stages[-1].entry.steps + entry.steps
+            stages[-1] = stage._replace(entry=entry._replace(steps=steps))
         else:
-            stages.append(Stage(entry, method))
+            stages.append(stage)
+
+    def __fastdp_check__(self, scheme: Scheme) -> None:
+        """Refuses steps that it cannot account. This is internal."""
+        if self._mechanism == "rdp" and scheme.max_batch_size is not None:
+            raise ValueError("The 'rdp' accountant cannot account max_batch_size. Use 'pld'.")
 
     def get_epsilon(self, delta: float, alphas: Sequence[float] | None = None) -> float:
         """An upper bound on ε so far. `alphas` are the Rényi orders of the "rdp" mechanism."""
@@ -230,7 +203,7 @@ class Accountant:
             raise ValueError("Rényi orders belong to the 'rdp' accountant: use get_epsilon(delta)")
         if alphas is not None and (not len(alphas) or min(alphas) <= 1):
             raise ValueError(f"alphas must be orders above 1, not {alphas!r}")
-        return rdp_epsilon(self.history, probability("delta", delta), alphas)
+        return rdp_epsilon(self._equivalent([]), probability("delta", delta), alphas)
 
     def calibrate(
         self,
@@ -240,23 +213,25 @@ class Accountant:
         sample_rate: float,
         steps: int,
         epsilon_tolerance: float = 0.01,
+        **scheme: Any,
     ) -> float:
         """The σ at which `steps` more steps bring ε, with what is spent, to just under the target.
 
         σ is at least 1/64. For targets below 100, ε ends within `epsilon_tolerance` and 1%.
+        `scheme` is as for `step`.
         """
         from scipy.optimize import brentq
 
         target = positive("target_epsilon", target_epsilon)
         delta = probability("target_delta", target_delta)
         tolerance = min(positive("epsilon_tolerance", epsilon_tolerance), target / 100)
-        planned = _checked(1, sample_rate, steps)
+        planned = _by_hand(checked_steps(1, sample_rate, steps), scheme)
         tried: dict[float, float] = {}
 
         def excess(log_noise: float) -> float:
             noise = 2.0**log_noise
             if noise not in tried:
-                more = [planned._replace(noise_multiplier=noise)]
+                more = [planned._replace(entry=planned.entry._replace(noise_multiplier=noise))]
                 tried[noise] = self._epsilon_after(more, delta)
             close = target - tolerance <= tried[noise] <= target
             return 0.0 if close else math.log(min(max(tried[noise] / target, 1e-3), 1e3))
@@ -278,38 +253,43 @@ class Accountant:
 
     def state_dict(self) -> dict[str, Any]:
         """The steps so far, as plain values that suit JSON."""
-        runs = self._runs.items()
-        return {
-            "version": _STATE_VERSION,
-            "runs": {run: [tuple(entry) for entry, _ in stages] for run, stages in runs},
-            "methods": {run: [one and one._asdict() for _, one in stages] for run, stages in runs},
-        }
+        return saved_form(self._runs)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Adds the steps that it does not know yet: going back to a checkpoint refunds nothing."""
         for run, history in read_runs(state_dict).items():
-            if _total(history) > _total(self._runs.get(run, ())):
+            if total_steps(history) > total_steps(self._runs.get(run, ())):
                 self._runs[run] = history
         self._allowance = _Allowance()
 
-    def _epsilon_after(self, more: list[Steps], delta: float) -> float:
-        history = [*self.history, *more]
+    def _equivalent(self, more: list[Stage]) -> Any:
+        stages = [*self.__fastdp_stages__, *more]
+        for stage in stages:
+            self.__fastdp_check__(stage.scheme)
+        return equivalent(stages)
+
+    def _epsilon_after(self, more: list[Stage], delta: float) -> float:
+        history = self._equivalent(more)
         if self._mechanism == "rdp":
             return rdp_epsilon(history, delta)[0]
         return pld_epsilon(history, delta)
 
-    def _spend(self, entry: Steps, epsilon: float, delta: float) -> None:
+    def _spend(self, stage: Stage, epsilon: float, delta: float) -> None:
         """Refuses steps beyond the budget. It clears many at once, since computing ε is slow."""
-        (noise, rate, steps), allowed = entry, self._allowance
-        if noise < allowed.noise_multiplier or rate > allowed.sample_rate or steps > allowed.left:
-            last = (self._runs.get(self._run) or [Stage(entry, None)])[-1].entry
+        (noise, rate, steps), allowed = stage.entry, self._allowance
+        is_covered = noise >= allowed.noise_multiplier and rate <= allowed.sample_rate
+        if not (is_covered and steps <= allowed.left and stage.scheme == allowed.scheme):
+            last = (self._runs.get(self._run) or [stage])[-1].entry
             # Under a falling schedule the allowance has to cover the coming σ as well.
-            fall = noise / last.noise_multiplier if noise < last.noise_multiplier else 1
+            may_fall = noise < last.noise_multiplier and stage.scheme.segment is None
+            fall = noise / last.noise_multiplier if may_fall else 1
             decay = fall ** (1.1 / last.steps)
             stride, spent = max(allowed.stride, steps), allowed.epsilon
             while True:
                 floor = noise * max(decay ** (stride - steps), 0.8)
-                reached = self._epsilon_after([Steps(floor, rate, stride)], delta)
+                reached = self._epsilon_after(
+                    [stage._replace(entry=Steps(floor, rate, stride))], delta
+                )
                 if reached <= epsilon:
                     break
                 if stride == steps:
@@ -322,5 +302,5 @@ class Accountant:
                 fewer = _stride_to(epsilon - spent, stride, reached - spent)
                 stride = max(int(min(fewer, 0.75 * stride)), steps)
             more = int(min(_stride_to(epsilon - reached, stride, reached - spent), 2 * stride))
-            allowed = self._allowance = _Allowance(floor, rate, stride, more, reached)
+            allowed = self._allowance = _Allowance(floor, rate, stride, more, reached, stage.scheme)
         allowed.left -= steps

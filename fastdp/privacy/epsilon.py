@@ -30,6 +30,16 @@ class Steps(NamedTuple):
     steps: int
 
 
+class TruncatedSteps(NamedTuple):
+    """The same, where a larger draw is cut to a random `max_batch_size` of its records."""
+
+    noise_multiplier: float
+    sample_rate: float
+    steps: int
+    dataset_size: int
+    max_batch_size: int
+
+
 def _kinds(history: Iterable[Steps]) -> list[Steps]:
     """Groups equal steps. If too many differ, σ is rounded down and q up, so ε can only grow."""
     exact: Counter[tuple[float, float]] = Counter()
@@ -48,6 +58,14 @@ def _kinds(history: Iterable[Steps]) -> list[Steps]:
             grouped[worst] += sum(exact[kind] for kind in kinds)
         per_octave /= 2
     return [Steps(*kind, steps) for kind, steps in grouped.items()]
+
+
+def _truncated_kinds(history: Iterable[TruncatedSteps]) -> list[TruncatedSteps]:
+    """`_kinds` for each way of sampling apart, so that only σ is ever rounded."""
+    alike: dict[tuple[float, int, int], list[Steps]] = {}
+    for noise, rate, steps, size, limit in history:
+        alike.setdefault((rate, size, limit), []).append(Steps(noise, rate, steps))
+    return [TruncatedSteps(*kind, *key[1:]) for key, own in alike.items() for kind in _kinds(own)]
 
 
 @contextlib.contextmanager
@@ -77,9 +95,16 @@ def _step_rdp(noise: float, rate: float, orders: tuple[float, ...] | None) -> tu
 
 
 @functools.lru_cache(maxsize=2 * _MOST_KINDS)
-def _step_pld(noise: float, rate: float, interval: float) -> Any:
+def _step_pld(noise: float, rate: float, interval: float, *truncation: int) -> Any:
+    from dp_accounting import NeighboringRelation
     from dp_accounting.pld import privacy_loss_distribution
 
+    if truncation:
+        size, limit = truncation
+        return privacy_loss_distribution.from_truncated_subsampled_gaussian_mechanism(
+            *(size, rate, limit, noise, interval),
+            neighboring_relation=NeighboringRelation.REPLACE_SPECIAL,
+        )
     return privacy_loss_distribution.from_gaussian_mechanism(
         noise, sampling_prob=rate, value_discretization_interval=interval
     )
@@ -114,9 +139,10 @@ def rdp_epsilon(
     return epsilon_of_divergences(found[0][0], sum(each for _, each in found), delta)
 
 
-def _interval(kinds: list[Steps], estimate: float) -> float:
+def _interval(kinds: Sequence[Steps | TruncatedSteps], estimate: float) -> float:
     """A grid for the privacy loss that scales with ε, so that time and memory do not."""
-    noise = min(kind.noise_multiplier for kind in kinds)
+    # In a truncated draw, a record can take another's place, and move the sum twice as far.
+    noise = min(kind.noise_multiplier / (1 + isinstance(kind, TruncatedSteps)) for kind in kinds)
     rate = max(kind.sample_rate for kind in kinds)
     # One step's loss ten standard deviations out, before and after sampling.
     reach = 10 / noise + 0.5 / noise**2
@@ -127,8 +153,8 @@ def _interval(kinds: list[Steps], estimate: float) -> float:
 
 
 @functools.lru_cache(maxsize=2 * _MOST_KINDS)
-def _composed(kind: Steps, interval: float) -> Any:
-    step = _step_pld(kind.noise_multiplier, kind.sample_rate, interval)
+def _composed(kind: Steps | TruncatedSteps, interval: float) -> Any:
+    step = _step_pld(kind.noise_multiplier, kind.sample_rate, interval, *kind[3:])
     blocks, rest = divmod(kind.steps, _STEPS_IN_A_BLOCK)
     if blocks < 8:
         return step.self_compose(kind.steps)
@@ -147,15 +173,18 @@ def _unsampled_epsilon(history: Sequence[Steps], delta: float) -> float:
     return epsilon and float(epsilon) * (1 + 1e-6) + 1e-14
 
 
-def pld_epsilon(history: Sequence[Steps], delta: float) -> float:
+def pld_epsilon(history: Sequence[Steps | TruncatedSteps], delta: float) -> float:
     """The least of three upper bounds: from the privacy loss distribution, RDP, and no sampling."""
-    kinds = _kinds(history)
-    estimate, _ = rdp_epsilon(kinds, delta)
-    if not 0 < estimate < math.inf:
+    untruncated = [Steps(*entry[:3]) for entry in history]
+    truncated = _truncated_kinds(entry for entry in history if isinstance(entry, TruncatedSteps))
+    kinds = [*_kinds(entry for entry in history if isinstance(entry, Steps)), *truncated]
+    estimate, _ = rdp_epsilon(untruncated, delta)
+    if estimate == math.inf or not (estimate or truncated):
         return estimate
-    bound = min(estimate, _unsampled_epsilon(history, delta))
+    # RDP knows nothing of truncation, and then only gives the scale.
+    bound = min(math.inf if truncated else estimate, _unsampled_epsilon(untruncated, delta))
     delta -= sum(_FFT_ERROR_EACH_STEP * kind.steps + _FFT_ERROR_EACH_KIND for kind in kinds)
-    is_sampled = any(kind.sample_rate < 1 for kind in kinds)
+    is_sampled = truncated or any(kind.sample_rate < 1 for kind in kinds)
     if not is_sampled or delta <= 0 or estimate >= _LARGEST_PLD_EPSILON:
         return bound
     interval = _interval(kinds, estimate)

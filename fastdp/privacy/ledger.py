@@ -18,6 +18,9 @@ from fastdp.privacy.accountant import Accountant
 from fastdp.privacy.epsilon import Steps
 from fastdp.privacy.method import Method
 from fastdp.privacy.sampling import Epoch, NotingSampler, PhysicalBatch
+from fastdp.privacy.scheme import Scheme
+from fastdp.privacy.segment import Segment
+from fastdp.privacy.stages import Stage
 
 _NEVER_STEPPED = "holds a batch that was never stepped"
 
@@ -43,6 +46,8 @@ class Ledger:
     ) -> None:
         self.source, self.accountant, self._sum = source, accountant, clipped
         self.method = source.method
+        # Under a sampling period, that of the last step.
+        self.segment: Segment | None = None
         # Taken now, as a collate function may later change the records that its rank draws.
         self._records_digest = records_digest(dataset)
         # The epoch of the draw in progress, and the rows of its oldest batch that are in the sums.
@@ -88,6 +93,11 @@ class Ledger:
         """The ranks that the records of the batches at hand were dealt to."""
         return self.source.ranks if self.source.epoch is None else self.source.epoch.ranks
 
+    @property
+    def scheme(self) -> Scheme:
+        """How the batches at hand were drawn."""
+        return self.source.scheme if self.source.epoch is None else self.source.epoch.scheme
+
     def facts(self) -> dict[str, float]:
         """What the ranks compare about their loaders and accountants before a step."""
         return {
@@ -95,6 +105,8 @@ class Ledger:
             "records": self.source.num_samples,
             "order": self._records_digest,
             "units": 0 if self.source.units is None else self.source.units.digest,
+            "scheme": digest(self.scheme),
+            "cycle": digest((self._oldest("step()").group, self.segment and self.segment.steps)),
             "budget": digest(self.accountant.__fastdp_budget__),
             "accounted_steps": len(self.accountant),
             "run": digest(self.accountant.__fastdp_run__()),
@@ -107,7 +119,7 @@ class Ledger:
     def check_unit(self) -> None:
         """Refuses to add steps for one unit of privacy to those for another."""
         own = self.method.unit_in_words
-        for _, method in self.accountant.__fastdp_stages__:
+        for method in (stage.method for stage in self.accountant.__fastdp_stages__):
             if method is not None and method.unit_in_words != own:
                 raise FastDPError(
                     f"The steps so far protect {method.unit_in_words}, and these would protect "
@@ -195,15 +207,28 @@ class Ledger:
         self._spans_batches |= bool(self._held.grads)
         return False
 
-    def account_draw(self, noise_multiplier: float, method: Method) -> None:
+    def account_draw(
+        self, noise_multiplier: float, method: Method, correlation: float, draws_before: int
+    ) -> None:
         """Accounts the complete draw. `noise_multiplier` is the noise over the sensitivity."""
         batch, epoch, rate = self._oldest("step()"), self._epoch, self.source.sample_rate
         assert epoch is not None
-        if rate is not None:
-            self.accountant.__fastdp_add__(Steps(noise_multiplier, rate, 1), method)
+        if rate is not None and epoch.scheme.sampling_period is not None:
+            segment = self.segment
+            # The bound needs each group's steps a whole period apart.
+            if segment is None or segment.next_group != batch.group:
+                scheme = epoch.scheme._replace(noise_correlation=correlation)
+                segment = Segment(scheme, noise_multiplier, batch.group, draws_before)
+            entry = Steps(noise_multiplier, rate, 1)
+            self.accountant.__fastdp_add__(Stage(entry, method, segment.scheme))
+            segment.steps += 1
+            self.segment, self.source.next_group = segment, segment.next_group
+        elif rate is not None:
+            entry = Steps(noise_multiplier, rate, 1)
+            self.accountant.__fastdp_add__(Stage(entry, method, epoch.scheme))
         elif noise_multiplier < epoch.accounted_noise:
             # A record is in one batch of the epoch, so it pays for the least noisy step only.
-            self.accountant.__fastdp_add__(Steps(noise_multiplier, 1.0, 1), method)
+            self.accountant.__fastdp_add__(Stage(Steps(noise_multiplier, 1.0, 1), method))
             epoch.accounted_noise = noise_multiplier
         self.earlier_batches = 0
         self._close_batch(batch)

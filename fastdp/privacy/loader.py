@@ -94,6 +94,10 @@ class PoissonLoader(NotingLoader):
             column, or the id of each record. A batch holds the records of the units that were
             drawn, and an optimizer that accounts the loader clips each unit's together.
         max_records_per_unit: A unit with more gives each draw a random choice of that many.
+        sampling_period: For correlated noise, which is experimental. Each unit is put into one of
+            that many groups at random, and the draws take from one group after another.
+        max_batch_size: A larger draw is cut to a random choice of that many units. ε then treats
+            the dataset's size as public, and is for replacing a unit by one with no gradient.
         **settings: `DataLoader`'s, such as `num_workers`. A `generator` only seeds the workers.
 
     Raises:
@@ -122,6 +126,8 @@ class PoissonLoader(NotingLoader):
         process_group: Any = None,
         privacy_unit: PrivacyUnit | Units | None = None,
         max_records_per_unit: int | None = None,
+        sampling_period: int | None = None,
+        max_batch_size: int | None = None,
         **settings: Any,
     ) -> None:
         records, units = count_records(dataset), privacy_unit
@@ -131,6 +137,7 @@ class PoissonLoader(NotingLoader):
             check_keeps_order(collate_fn, dataset)  # type: ignore[arg-type]
         sampler = PoissonSampler(records if units is None else len(units), sample_rate, steps)
         sampler.pad_empty, sampler.units = pad_empty, units
+        sampler.restrict(sampling_period, max_batch_size)
         sampler.distributed, sampler.process_group = distributed, check_group(process_group)
         super().__init__(dataset, sampler, collate_fn=collate_fn, **settings)
         self._sampler = sampler
@@ -150,6 +157,8 @@ class PoissonLoader(NotingLoader):
         process_group: Any = None,
         privacy_unit: PrivacyUnit | None = None,
         max_records_per_unit: int | None = None,
+        sampling_period: int | None = None,
+        max_batch_size: int | None = None,
     ) -> "PoissonLoader":
         """Keeps the loader's settings. The rate is `1 / len(data_loader)` unless it is given.
 
@@ -165,6 +174,8 @@ class PoissonLoader(NotingLoader):
             distributed=distributed,
             process_group=process_group,
             privacy_unit=units,
+            sampling_period=sampling_period,
+            max_batch_size=max_batch_size,
             **settings_of(data_loader),
         )
         assert isinstance(loader.batch_sampler, PoissonSampler)

@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from fastdp import ops
+from fastdp.ops.noise import add_correlated_noise_
 
 
 def add_gaussian_noise_(
@@ -27,3 +28,25 @@ def add_gaussian_noise_(
     for _ in range(draws - 1):
         ops.add_noise_(sums, std)
     ops.add_noise_(sums, std, divisor, seed, step)
+
+
+def add_correlated_gaussian_noise_(
+    sums: list[Tensor],
+    *,
+    sensitivity: float,
+    noise_multiplier: float,
+    divisor: float,
+    correlation: float,
+    secret: str,
+    step: int,
+    draws: int,
+) -> None:
+    """The same with the noise σC·(zₜ − λzₜ₋₁), where t is `step`, λ is `correlation` and z₋₁ is 0.
+
+    All zₜ are independent and standard normal, and follow from `secret`, which serves one segment.
+    """
+    std = noise_multiplier * sensitivity / draws**0.5
+    for left in reversed(range(draws)):
+        add_correlated_noise_(
+            sums, std, 1.0 if left else divisor, f"{secret} {left}", step, correlation
+        )

@@ -15,12 +15,13 @@ from fastdp.clipper import Clipper
 from fastdp.errors import FastDPError
 from fastdp.ops.checks import positive
 from fastdp.ops.noise import check_seed
-from fastdp.privacy.accountant import Accountant, read_runs
+from fastdp.privacy.accountant import Accountant
 from fastdp.privacy.adaptive import AdaptiveBound
 from fastdp.privacy.ledger import Ledger
 from fastdp.privacy.loader import source_of
 from fastdp.privacy.optimizer_list import OptimizerList
 from fastdp.privacy.private_step import PrivateStep
+from fastdp.privacy.stages import read_runs
 
 _STATE_KEY, _STATE_VERSION = "fastdp", 1
 # A plain optimizer that loads a state keeps what is in its groups, and drops all else.
@@ -65,6 +66,8 @@ class DPOptimizer(OptimizerWrapper):
         adaptive: How the bound of a clipper with `clipping="adaptive"` moves.
         process_group: The ranks that train together. By default they are those of the model's
             wrapper, or else of the loader that is accounted.
+        noise_correlation: λ, from 0 to below 1. This is experimental. Step t then adds
+            σC·(zₜ − λzₜ₋₁), and needs an accounted loader with a `sampling_period`.
 
     Raises:
         FastDPError: If `optimizer` holds a parameter that the clipper does not clip, or needs
@@ -91,12 +94,15 @@ class DPOptimizer(OptimizerWrapper):
         *,
         adaptive: AdaptiveBound | None = None,
         process_group: Any = None,
+        noise_correlation: float = 0.0,
     ) -> None:
         optimizer = checked_inner(optimizer)
         super().__init__(optimizer)
         self.noise_multiplier = positive("noise_multiplier", noise_multiplier, or_zero=True)
         self.expected_batch_size = positive("expected_batch_size", expected_batch_size)
-        step = PrivateStep(optimizer, clipper, check_seed(seed), adaptive, process_group)
+        step = PrivateStep(
+            optimizer, clipper, check_seed(seed), adaptive, process_group, noise_correlation
+        )
         if step.adaptive is not None:
             step.adaptive.split(self.noise_multiplier, self.expected_batch_size)
         step.start(self.noise_multiplier, self.expected_batch_size)
@@ -126,6 +132,10 @@ class DPOptimizer(OptimizerWrapper):
         self._clipper.max_grad_norm = bound
 
     @property
+    def noise_correlation(self) -> float:
+        return self._step.correlation
+
+    @property
     def accumulating(self) -> bool:
         """Whether the last `step()` only set a physical batch aside, and updated nothing."""
         return self._step.ledger is not None and self._step.ledger.mid_draw
@@ -144,6 +154,8 @@ class DPOptimizer(OptimizerWrapper):
                 "The loader's batches are not Poisson samples, so no amplified ε holds for them. "
                 "Use fastdp.PoissonLoader.from_data_loader(data_loader)."
             )
+        self._step.check_scheme(source.scheme, source.sample_rate)
+        accountant.__fastdp_check__(source.scheme)
         if self._step.ledger is not None:
             self._step.ledger.abandon_draw()
         self._step.use_ledger(Ledger(self._step.sum, source, accountant, data_loader.dataset))

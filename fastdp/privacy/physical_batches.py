@@ -6,7 +6,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from fastdp.errors import FastDPError
-from fastdp.privacy.accountant import count
+from fastdp.privacy.arguments import count
 from fastdp.privacy.loader import NotingLoader, settings_of, source_of
 from fastdp.privacy.optimizer import unwrap
 from fastdp.privacy.splitting import SplittingSampler

@@ -22,7 +22,8 @@ from fastdp.privacy import step_guard
 from fastdp.privacy.adaptive import AdaptiveBound
 from fastdp.privacy.ledger import Ledger
 from fastdp.privacy.leftovers import Leftovers
-from fastdp.privacy.mechanism import add_gaussian_noise_
+from fastdp.privacy.mechanism import add_correlated_gaussian_noise_, add_gaussian_noise_
+from fastdp.privacy.scheme import Scheme, checked_correlation
 
 
 def _checked_adaptive(adaptive: AdaptiveBound | None, topology: Topology) -> AdaptiveBound | None:
@@ -54,11 +55,17 @@ class PrivateStep:
         seed: int | None,
         adaptive: AdaptiveBound | None,
         process_group: Any,
+        correlation: float,
     ) -> None:
+        self.correlation = checked_correlation(correlation)
         self._inner, self._clipper, self._seed = inner, clipper, seed
         self._topology = topology_of(clipper)
         self.sum = self._topology.sum
         self.adaptive = _checked_adaptive(adaptive, self._topology)
+        if self.correlation and self.adaptive is not None:
+            raise ValueError(
+                "No ε is known for noise_correlation with adaptive clipping. Use a fixed bound."
+            )
         self.agreement = Agreement(self._topology, process_group)
         self.steps, self.noise_draws = 0, 1
         self.steps_elsewhere, self.averages_batches = 0, True
@@ -81,6 +88,11 @@ class PrivateStep:
         if self.adaptive is not None:
             bound = functools.partial(getattr, self._clipper, "max_grad_norm")
             self.count = UnclippedCount(self.sum, bound)
+
+    def check_scheme(self, scheme: Scheme, sample_rate: float | None) -> None:
+        """Refuses batches that are drawn in a way that does not suit the noise."""
+        if self.correlation:
+            scheme._replace(noise_correlation=self.correlation).checked(sample_rate or 1.0)
 
     def use_ledger(self, ledger: Ledger) -> None:
         """Accounts each step from now on, and refuses a step of any ordinary optimizer."""
@@ -121,7 +133,7 @@ class PrivateStep:
                 max_grad_norm=sensitivity if self.adaptive is None else None,
                 seeded=self._seed is not None,
             )
-            ledger.account_draw(sigma, method)
+            ledger.account_draw(sigma, method, self.correlation, self.steps)
             if self._seed is not None:
                 # A run that resumed without the optimizer's state must not repeat its noise.
                 self.steps = max(self.steps, len(ledger.accountant) - 1)
@@ -137,28 +149,32 @@ class PrivateStep:
         self, ranks: Ranks, sensitivity: float, sigma: float, divisor: float, extra: list[Tensor]
     ) -> None:
         """Adds noise to the sum and to `extra`, and adds them up over the ranks."""
+        scale: dict[str, Any] = {"sensitivity": sensitivity, "noise_multiplier": sigma}
+        scale |= {"divisor": divisor, "draws": self.noise_draws}
+        segment = None if self.ledger is None else self.ledger.segment
 
         def add_noise(totals: dict[Any, Tensor]) -> None:
             # Counted first, so that a step which fails halfway does not lend its noise to the next.
             step, self.steps = self.steps, self.steps + 1
             shares = self._topology.shares(totals, ranks, self._seed)
             shares[-1].sums.extend(extra)
-            for sums, holders, seed in shares:
+            for number, (sums, holders, seed) in enumerate(shares):
                 if not sums:
                     continue
                 # Only one holder draws noise, so that all end with the very same values.
-                if holders.index == 0:
-                    add_gaussian_noise_(
-                        sums,
-                        sensitivity=sensitivity,
-                        noise_multiplier=sigma,
-                        divisor=divisor,
-                        seed=seed,
-                        step=step,
-                        draws=self.noise_draws,
-                    )
-                else:
+                if holders.index:
                     foreach_div_(sums, divisor)
+                elif not self.correlation:
+                    add_gaussian_noise_(sums, **scale, seed=seed, step=step)
+                else:
+                    assert segment is not None
+                    add_correlated_gaussian_noise_(
+                        sums,
+                        **scale,
+                        correlation=self.correlation,
+                        secret=segment.secret(seed, number),
+                        step=segment.steps - 1,
+                    )
                 holders.sum_(sums)
 
         self.sum.release(add_noise)
@@ -188,6 +204,7 @@ class PrivateStep:
             noise_multiplier=sigma,
             expected_batch_size=divisor,
             steps=self.steps,
+            noise_correlation=self.correlation,
             adaptive=digest(self.adaptive),
             **({} if self.ledger is None else self.ledger.facts()),
         )
@@ -205,6 +222,7 @@ class PrivateStep:
                 "the same process_group, and iterate it only once that group exists."
             )
         self._check_accounted()
+        self._check_segment(sigma)
         optimized = self._check_all_clipped()
         for slot in self.sum.slots:
             if slot.stored.requires_grad and id(slot.stored) not in optimized:
@@ -223,7 +241,24 @@ class PrivateStep:
             sigma = self.adaptive.split(sigma, divisor)[0]
         self._check_scale(sigma * self.sum.sensitivity, divisor)
 
+    def _check_segment(self, sigma: float) -> None:
+        ledger = self.ledger
+        if ledger is None:
+            if self.correlation:
+                raise FastDPError(
+                    "noise_correlation is private only on batches with a sampling_period. Call "
+                    "optimizer.account(loader, accountant) with such a PoissonLoader."
+                )
+            return
+        self.check_scheme(ledger.scheme, ledger.source.sample_rate)
+        if ledger.segment is not None and ledger.segment.noise_multiplier != sigma:
+            raise FastDPError(
+                f"The noise multiplier was changed from {ledger.segment.noise_multiplier:g} to "
+                f"{sigma:g}, but with a sampling_period it must stay. Leave the schedule out."
+            )
+
     def _check_scale(self, std: float, divisor: float) -> None:
+        std *= 1 + self.correlation
         trainable = (slot.stored for slot in self.sum.slots if slot.stored.requires_grad)
         for dtype in {parameter.dtype for parameter in trainable}:
             check_scale(

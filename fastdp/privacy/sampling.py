@@ -10,7 +10,7 @@ import math
 import os
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,9 +24,10 @@ from torch.utils.data import (
 
 from fastdp._distributed.collectives import ALONE, Ranks
 from fastdp.errors import FastDPError
-from fastdp.privacy.accountant import count, probability
+from fastdp.privacy.arguments import count, probability
 from fastdp.privacy.draws import Draw, spans
 from fastdp.privacy.method import DISJOINT, POISSON, Method
+from fastdp.privacy.scheme import PLAIN, Scheme
 from fastdp.privacy.units import Units
 
 
@@ -42,6 +43,8 @@ class PhysicalBatch:
     # Its place in the draw, and that draw's `bounds`.
     start: int = 0
     bounds: tuple[int, ...] | None = None
+    # The group that it was drawn from, under a sampling period.
+    group: int = 0
 
 
 @dataclasses.dataclass(eq=False)
@@ -50,6 +53,7 @@ class Epoch:
 
     # The ranks that the records are dealt to.
     ranks: Ranks = ALONE
+    scheme: Scheme = PLAIN
     # Drawn and not yet stepped on, oldest first.
     waiting: deque[PhysicalBatch] = dataclasses.field(default_factory=deque)
     # How many batches have reached the training loop; None under a loader that does not tell.
@@ -80,6 +84,8 @@ class NotingSampler(Sampler[list[int]], ABC):
     epoch: Epoch | None = None
     # Whether an empty draw comes as one row of padding.
     pad_empty = False
+    # Under a sampling period, the group of the next epoch's first draw.
+    next_group = 0
     # Whether a trainer gives backward each batch in parts, and those in their order.
     is_split_in_order = False
     # Called when a batch reaches the training loop.
@@ -97,6 +103,11 @@ class NotingSampler(Sampler[list[int]], ABC):
         if self.units is None:
             return Method(sampling)
         return Method(sampling, "group", self.units.name, self.units.max_records)
+
+    @property
+    def scheme(self) -> Scheme:
+        """What the accountant needs to know of its draws, besides their rate."""
+        return PLAIN
 
     @property
     def ranks(self) -> Ranks:
@@ -130,15 +141,19 @@ class NotingSampler(Sampler[list[int]], ABC):
 
         With `padded_rows`, each is filled up to that many rows.
         """
-        epoch, number = Epoch(self.ranks), 0
+        epoch, number, first = Epoch(self.ranks, self.scheme), 0, self.next_group
+        period = epoch.scheme.sampling_period or 1
         for step, draw in enumerate(map(self.with_bounds, self.draws())):
+            group = (first + step) % period
+            if self.on_delivery is None:  # Otherwise a ledger moves it on, with each step.
+                self.next_group = (group + 1) % period
             parts = spans(split(step, draw) if split else [len(draw.indices)])
             for place, (start, stop) in enumerate(parts, 1):
                 indices, samples = draw.indices[start:stop], stop - start
                 rows = padded_rows or max(samples, int(self.pad_empty))
                 padded, is_last = padded_rows is not None or rows > samples, place == len(parts)
                 epoch.waiting.append(
-                    PhysicalBatch(number, rows, samples, padded, is_last, start, draw.bounds)
+                    PhysicalBatch(number, rows, samples, padded, is_last, start, draw.bounds, group)
                 )
                 self.epoch, number = epoch, number + 1
                 # A record of the batch itself cannot change what a collate function pads to.
@@ -157,6 +172,11 @@ class PoissonSampler(NotingSampler):
         [[0, 1, 2], [0, 1, 2]]
     """
 
+    # Set by `restrict`.
+    _period: int | None = None
+    _max_batch_size: int | None = None
+    _group_of: np.ndarray | None = None
+
     def __init__(self, num_samples: int, sample_rate: float, steps: int | None = None) -> None:
         self.num_samples = count("num_samples", num_samples)
         self._rate = probability("sample_rate", sample_rate, or_one=True)
@@ -171,25 +191,80 @@ class PoissonSampler(NotingSampler):
     def __len__(self) -> int:
         return self.steps
 
-    def draws(self) -> Iterator[list[int]]:
+    def restrict(self, sampling_period: int | None, max_batch_size: int | None) -> None:
+        """For good, has the draws go through that many groups, or cuts them to that size."""
+        given = {"sampling_period": sampling_period, "max_batch_size": max_batch_size}
+        for (name, new), old in zip(
+            given.items(), (self._period, self._max_batch_size), strict=True
+        ):
+            if None not in (old, new) and old != new:
+                raise ValueError(f"{name}={new} differs from the loader's own, which is {old}")
+        period = self._period if sampling_period is None else sampling_period
+        limit = self._max_batch_size if max_batch_size is None else max_batch_size
+        size = None if limit is None else self.num_samples
+        checked = Scheme(0.0, period, None, limit, size).checked(self._rate)
+        self._period, self._max_batch_size = checked.sampling_period, checked.max_batch_size
+        if self._period is not None and self._group_of is None:
+            self._group_of = _random_words(self.num_samples) % np.uint64(self._period)
+
+    @property
+    def scheme(self) -> Scheme:
+        if self._max_batch_size is None:
+            return Scheme(sampling_period=self._period)
+        ranks = self.ranks.size
+        if self._max_batch_size < ranks:
+            raise ValueError(
+                f"max_batch_size={self._max_batch_size} is for all {ranks} ranks together"
+            )
+        size = math.ceil(self.num_samples / ranks)
+        return Scheme(max_batch_size=self._max_batch_size // ranks, dataset_size=size)
+
+    def pools(self) -> tuple[list[Sequence[int]], float]:
+        """The units that this rank's draws take from, in turn, and the rate at which they do."""
         ranks = self.ranks
         own = range(ranks.index, self.num_samples, ranks.size)
-        drawn = (self._draw(own) for _ in range(self.steps))
+        if self._period is None or self._group_of is None:
+            return [own], self._rate
+        groups = self._group_of[own.start :: own.step].astype(np.int64)
+        in_order = own.start + own.step * groups.argsort(kind="stable")
+        ends = np.bincount(groups, minlength=self._period).cumsum()
+        pools: Any = np.split(in_order, ends[:-1])
+        return pools, min(self._rate * self._period, 1.0)
+
+    def draws(self) -> Iterator[list[int]]:
+        (pools, rate), first, scheme = self.pools(), self.next_group, self.scheme
+        due = (pools[(first + step) % len(pools)] for step in range(self.steps))
+        drawn = (self._draw(pool, rate, scheme) for pool in due)
         return drawn if self.units is None else map(self.units.records_of, drawn)
 
-    def _draw(self, own: range) -> list[int]:
-        """Draws one batch by the geometric gaps between its records, at a cost that follows B."""
-        if self._rate == 1:
-            return list(own)
-        chunks, last = [], -1.0
-        while last < len(own):
-            bits = np.frombuffer(_entropy(8 * (int(len(own) * self._rate) + 16)), np.uint64)
-            uniform = ((bits >> np.uint64(11)) + 1.0) * 2.0**-53
-            gaps = np.floor(np.log(uniform) / math.log1p(-self._rate)) + 1
-            chunks.append(last + gaps.cumsum())
-            last = chunks[-1][-1]
-        chosen = np.concatenate(chunks)
-        return (own.start + own.step * chosen[chosen < len(own)].astype(np.int64)).tolist()
+    @staticmethod
+    def _draw(pool: Sequence[int], rate: float, scheme: Scheme) -> list[int]:
+        # A rank with one unit fewer draws for an absent one, so that one ε holds for all ranks.
+        places = _poisson_sample(scheme.dataset_size or len(pool), rate)
+        if scheme.max_batch_size is not None and len(places) > scheme.max_batch_size:
+            places = np.sort(places[_random_words(len(places)).argsort()[: scheme.max_batch_size]])
+        places = places[places < len(pool)]
+        if isinstance(pool, range):
+            return (pool.start + pool.step * places).tolist()
+        return np.asarray(pool)[places].tolist()
+
+
+def _poisson_sample(size: int, rate: float) -> np.ndarray:
+    """Picks numbers below `size` by the geometric gaps between them, at a cost that follows B."""
+    if rate == 1:
+        return np.arange(size)
+    chunks, last = [], -1.0
+    while last < size:
+        uniform = ((_random_words(int(size * rate) + 16) >> np.uint64(11)) + 1.0) * 2.0**-53
+        gaps = np.floor(np.log(uniform) / math.log1p(-rate)) + 1
+        chunks.append(last + gaps.cumsum())
+        last = chunks[-1][-1]
+    chosen = np.concatenate(chunks)
+    return chosen[chosen < size].astype(np.int64)
+
+
+def _random_words(count: int) -> np.ndarray:
+    return np.frombuffer(_entropy(8 * count), np.uint64)
 
 
 def _entropy(size: int) -> bytes:

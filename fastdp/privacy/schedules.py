@@ -20,7 +20,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from fastdp.ops.checks import positive
-from fastdp.privacy.accountant import count
+from fastdp.privacy.arguments import count
 from fastdp.privacy.optimizer import unwrap
 
 
@@ -31,6 +31,8 @@ class Schedule:
 
     def __init__(self, optimizer: Optimizer, *, last_epoch: int = -1) -> None:
         self.optimizer = unwrap(optimizer)
+        if self.attribute == "noise_multiplier" and self.optimizer.noise_correlation:
+            raise ValueError("No ε is known for noise_correlation with a schedule for the noise")
         self._base = getattr(self.optimizer, self.attribute)
         self.last_epoch = count("last_epoch", last_epoch, least=-1) + 1
         self._set(self._value(self.last_epoch))

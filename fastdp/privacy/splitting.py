@@ -8,7 +8,7 @@ import numpy as np
 from torch.utils.data import Sampler
 
 from fastdp.privacy.draws import Draw
-from fastdp.privacy.sampling import NotingSampler
+from fastdp.privacy.sampling import NotingSampler, PoissonSampler
 
 # The chance, for each draw, that the rest of an epoch needs more batches than it has been left.
 _OVERRUN = 1e-6
@@ -65,19 +65,24 @@ class SplittingSampler(Sampler[list[int]]):
         self._allowance: _Allowance | None = None
 
     def __len__(self) -> int:
-        source, rate = self.source, self.source.sample_rate
+        source = self.source
         if self._allowance is None:
-            if rate is None:
+            if not isinstance(source, PoissonSampler):
                 # One rank may hold all of a batch.
                 self._allowance = _Allowance.of_records(
                     int(source.mean_batch_size), 1.0, self.limit
                 )
             elif source.units is not None:
-                own = source.units.sizes()[source.ranks.index :: source.ranks.size]
-                self._allowance = _Allowance.of_units(own, rate, self.limit)
+                (pools, rate), sizes = source.pools(), source.units.sizes()
+                each = (
+                    _Allowance.of_units([sizes[i] for i in one], rate, self.limit) for one in pools
+                )
+                self._allowance = _Allowance(*map(max, zip(*each, strict=True)))
             else:
+                pools, rate = source.pools()
                 records = math.ceil(source.num_samples / source.ranks.size)
-                self._allowance = _Allowance.of_records(records, rate, self.limit)
+                largest = records if len(pools) == 1 else max(map(len, pools))
+                self._allowance = _Allowance.of_records(largest, rate, self.limit)
         return self._allowance(len(source))
 
     def __iter__(self) -> Iterator[list[int]]:

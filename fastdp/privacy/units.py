@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from fastdp._distributed.collectives import digest
-from fastdp.privacy.accountant import count
+from fastdp.privacy.arguments import count
 from fastdp.privacy.records import count_records
 
 # The name of a column of the dataset, or the id of each record's unit.

@@ -28,7 +28,7 @@ def script_users(monkeypatch, draws):
     """The same for units, of which each rank takes its own."""
     waiting = [*draws]
     monkeypatch.setattr(
-        PoissonSampler, "_draw", lambda _, own: [u for u in waiting.pop(0) if u in own]
+        PoissonSampler, "_draw", lambda _, own, *__: [u for u in waiting.pop(0) if u in own]
     )
 
 

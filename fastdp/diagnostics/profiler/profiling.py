@@ -16,7 +16,7 @@ from fastdp.diagnostics.profiler.clocks import clock_for
 from fastdp.diagnostics.profiler.timeline import OUTSIDE, Tally, Timeline
 from fastdp.errors import FastDPError
 from fastdp.nn.attachment import ModuleHook
-from fastdp.privacy.accountant import count
+from fastdp.privacy.arguments import count
 
 
 class Profile:

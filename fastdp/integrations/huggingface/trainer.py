@@ -71,6 +71,10 @@ class DPTrainer(Trainer):
         privacy_unit: Makes the records with one id a unit: the name of their column, or the id of
             each record. A step then draws units, and clips the mean gradient of each one's records.
         max_records_per_unit: A unit with more gives each draw a random choice of that many.
+        noise_correlation: λ of correlated noise, which is experimental. With `target_epsilon`,
+            "auto" picks it and `sampling_period`, or none if it does not pay.
+        sampling_period: The number of groups that correlated noise draws from in turn.
+        max_batch_size: Cuts each draw to that many units. ε then treats their number as public.
         fused_loss: Trains a language model without holding all its logits.
 
     Raises:
@@ -113,6 +117,9 @@ class DPTrainer(Trainer):
         clipper_options: Mapping[str, Any] | None = None,
         privacy_unit: PrivacyUnit | None = None,
         max_records_per_unit: int | None = None,
+        noise_correlation: float | str = 0.0,
+        sampling_period: int | None = None,
+        max_batch_size: int | None = None,
         fused_loss: bool = False,
         **trainer_kwargs: Any,
     ) -> None:
@@ -131,6 +138,9 @@ class DPTrainer(Trainer):
             clipper_options=clipper_options,
             privacy_unit=privacy_unit,
             max_records_per_unit=max_records_per_unit,
+            noise_correlation=noise_correlation,
+            sampling_period=sampling_period,
+            max_batch_size=max_batch_size,
         )
         self._check_settings()
 

@@ -77,6 +77,10 @@ class DPCallback(Callback):
         privacy_unit: Makes the records with one id a unit: the name of their column, or the id of
             each record. Batch sizes then count units, and each is drawn and clipped whole.
         max_records_per_unit: A unit with more gives each draw a random choice of that many.
+        noise_correlation: λ of correlated noise, which is experimental. With `target_epsilon`,
+            "auto" picks it and `sampling_period`, or none if it does not pay.
+        sampling_period: The number of groups that correlated noise draws from in turn.
+        max_batch_size: Cuts each draw to that many units. ε then treats their number as public.
 
     Raises:
         FastDPError: From `fit`, for a set-up under which the guarantee would not hold.
@@ -113,6 +117,9 @@ class DPCallback(Callback):
         clipper_options: Mapping[str, Any] | None = None,
         privacy_unit: PrivacyUnit | None = None,
         max_records_per_unit: int | None = None,
+        noise_correlation: float | str = 0.0,
+        sampling_period: int | None = None,
+        max_batch_size: int | None = None,
     ) -> None:
         self._run = PrivateRun(
             target_epsilon=target_epsilon,
@@ -125,6 +132,9 @@ class DPCallback(Callback):
             clipper_options=clipper_options,
             privacy_unit=privacy_unit,
             max_records_per_unit=max_records_per_unit,
+            noise_correlation=noise_correlation,
+            sampling_period=sampling_period,
+            max_batch_size=max_batch_size,
         )
         # Undoes all that one fit has changed.
         self._changes = contextlib.ExitStack()

@@ -12,8 +12,9 @@ from fastdp._distributed.ddp import is_wrapper
 from fastdp._distributed.gathering import shard_optimizer_state, shard_weights
 from fastdp._torch_compat.modules import own_children, state_within
 from fastdp.integrations.opacus.grad_sample import GradSampleModule
-from fastdp.privacy.accountant import Accountant, read_runs
+from fastdp.privacy.accountant import Accountant
 from fastdp.privacy.optimizer import without_spent_steps
+from fastdp.privacy.stages import read_runs
 
 MODULE_KEY, ACCOUNTANT_KEY = "module_state_dict", "privacy_accountant_state_dict"
 _WRAPPERS = ("_module", "module")

@@ -29,6 +29,7 @@ from fastdp.ops.checks import positive
 from fastdp.privacy import checkpoint
 from fastdp.privacy.accountant import Accountant
 from fastdp.privacy.adaptive import AdaptiveBound
+from fastdp.privacy.calibration import calibrate
 from fastdp.privacy.loader import source_of
 from fastdp.privacy.optimizer import DPOptimizer, checked_inner
 from fastdp.privacy.schedules import Schedule
@@ -38,7 +39,9 @@ from fastdp.privacy.units import PrivacyUnit
 # Opacus's ways to the same per-sample gradients. The ghost modes change what is returned.
 _GHOST_MODES = ("ghost", "ghost_fsdp")
 _MODES = ("hooks", "functorch", "ew", "hooks_fsdp", *_GHOST_MODES)
-_SAMPLING_OPTIONS = ("sample_rate", "privacy_unit", "max_records_per_unit")
+_SAMPLING_OPTIONS = (
+    *("sample_rate", "privacy_unit", "max_records_per_unit", "sampling_period", "max_batch_size"),
+)
 _CLIPPER_OPTIONS = ("schedule", "loss_scale", "routes")
 _ADAPTIVE_OPTIONS = {
     "target_unclipped_quantile": "quantile",
@@ -130,6 +133,9 @@ class PrivacyEngine:
         process_group: Any = None,
         privacy_unit: PrivacyUnit | None = None,
         max_records_per_unit: int | None = None,
+        noise_correlation: float = 0.0,
+        sampling_period: int | None = None,
+        max_batch_size: int | None = None,
         **kwargs: Any,
     ) -> tuple[Any, ...]:
         """Returns `(module, optimizer, data_loader)`; in "ghost" mode the criterion comes third.
@@ -143,6 +149,9 @@ class PrivacyEngine:
         `privacy_unit` makes the records with one id a unit, such as a user. It is the name of their
         column, or the id of each record. The batch size then counts units, and each is drawn and
         clipped whole, with a random choice of `max_records_per_unit` records if it has more.
+
+        `noise_correlation` with `sampling_period` gives correlated noise, which is experimental.
+        `max_batch_size` gives truncated Poisson sampling. See `DPOptimizer` and `PoissonLoader`.
 
         `optimizer` may be a list of optimizers that share the parameters out. Until the returned
         module's `to_standard_module()` or `cleanup()`, only the returned optimizer can step.
@@ -174,6 +183,8 @@ class PrivacyEngine:
             process_group=process_group,
             privacy_unit=privacy_unit,
             max_records_per_unit=max_records_per_unit,
+            sampling_period=sampling_period,
+            max_batch_size=max_batch_size,
         )
         divisor = divisor_of(loader, loss_reduction, expected_batch_size)
         seed = self._seed(noise_generator)
@@ -194,7 +205,9 @@ class PrivacyEngine:
                 seed,
                 adaptive=adaptive,
                 process_group=process_group,
+                noise_correlation=noise_correlation,
             )
+            private.account(loader, self.accountant)
         except BaseException:
             clipper.remove()
             raise
@@ -205,7 +218,6 @@ class PrivacyEngine:
             4 if self.secure_mode else 1,
             loss_reduction == "mean",
         )
-        private.account(loader, self.accountant)
         step.keep()
         self._warn(loader)
         self._unit_count = max(
@@ -239,24 +251,31 @@ class PrivacyEngine:
         grad_sample_mode: str = "hooks",
         wrap_model: bool = True,
         epsilon_tolerance: float = 0.01,
+        noise_correlation: float | str = 0.0,
         **kwargs: Any,
     ) -> tuple[Any, ...]:
-        """`make_private` with the σ that brings ε, with what is spent, to the target."""
+        """`make_private` with the σ that brings ε, with what is spent, to the target.
+
+        `noise_correlation="auto"` also picks that and `sampling_period`, or none if none pays.
+        """
         sampling: dict[str, Any] = {name: kwargs.pop(name, None) for name in _SAMPLING_OPTIONS}
         sampling["process_group"] = _group_of(module, kwargs.get("process_group"))
         loader = private_loader(data_loader, poisson_sampling, **sampling)
         source: Any = source_of(loader)
-        rate = source.sample_rate
-        noise_multiplier = self.accountant.calibrate(
+        noise_multiplier, correlation = calibrate(
+            self.accountant,
+            source,
+            math.ceil(positive("epochs", epochs) * (len(loader) if source.sample_rate else 1)),
+            noise_correlation,
+            may_correlate=clipping != ADAPTIVE,
             target_epsilon=target_epsilon,
             target_delta=target_delta,
-            sample_rate=rate or 1.0,
-            steps=math.ceil(positive("epochs", epochs) * (len(loader) if rate else 1)),
             epsilon_tolerance=epsilon_tolerance,
         )
         warn_of_large_delta(target_delta, source.num_samples)
         if len(self.accountant):
-            spent, last = self.accountant.get_epsilon(target_delta), self.accountant.history[-1]
+            spent = self.accountant.get_epsilon(target_delta)
+            last = self.accountant.__fastdp_stages__[-1].entry
             warnings.warn(
                 f"This PrivacyEngine has spent ε={spent:.3g} already, which counts towards "
                 f"target_epsilon={target_epsilon:g}, so the noise multiplier is "
@@ -278,6 +297,7 @@ class PrivacyEngine:
             noise_generator=noise_generator,
             grad_sample_mode=grad_sample_mode,
             wrap_model=wrap_model,
+            noise_correlation=correlation,
             **kwargs,
         )
 

@@ -24,6 +24,8 @@ def private_loader(
     sample_rate: float | None,
     privacy_unit: PrivacyUnit | None,
     max_records_per_unit: int | None,
+    sampling_period: int | None,
+    max_batch_size: int | None,
     pad_empty: bool = False,
     process_group: Any = None,
 ) -> DataLoader:
@@ -37,7 +39,11 @@ def private_loader(
             process_group=process_group,
             privacy_unit=privacy_unit,
             max_records_per_unit=max_records_per_unit,
+            sampling_period=sampling_period,
+            max_batch_size=max_batch_size,
         )
+    if (sampling_period, max_batch_size) != (None, None) and not isinstance(source, PoissonSampler):
+        raise ValueError("sampling_period and max_batch_size need poisson_sampling=True")
     check_cap(privacy_unit, max_records_per_unit)
     if privacy_unit is not None and source is None:
         raise ValueError("privacy_unit needs poisson_sampling=True, which draws whole units")
@@ -52,6 +58,8 @@ def private_loader(
         return disjoint_loader(loader, process_group)
     if poisson and source.sample_rate is None:
         raise ValueError("The loader was made with poisson_sampling=False: pass the original one")
+    if isinstance(source, PoissonSampler):
+        source.restrict(sampling_period, max_batch_size)
     source.pad_empty |= pad_empty
     if isinstance(loader, NotingLoader) or not isinstance(loader.batch_sampler, PoissonSampler):
         return loader

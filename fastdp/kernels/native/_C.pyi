@@ -80,6 +80,7 @@ def add_noise(
     key: _Ints,
     nonce: int,
     first_tile: int,
+    correlation: float,
     /,
 ) -> None: ...
 def row_norm_backward(

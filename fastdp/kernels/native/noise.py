@@ -12,7 +12,13 @@ def accepts_noise(tensors: list[Tensor], *stream: object) -> bool:
 
 
 def add_noise(
-    tensors: list[Tensor], std: float, divisor: float, key: list[int], nonce: int, first_tile: int
+    tensors: list[Tensor],
+    std: float,
+    divisor: float,
+    key: list[int],
+    nonce: int,
+    first_tile: int,
+    correlation: float = 0.0,
 ) -> None:
     first, sizes = tensors[0], list(map(Tensor.numel, tensors))
     compiled.add_noise(
@@ -25,4 +31,5 @@ def add_noise(
         key,
         nonce,
         first_tile,
+        correlation,
     )

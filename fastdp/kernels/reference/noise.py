@@ -64,10 +64,17 @@ def _gaussians(key: list[int], nonce: int, tiles: range, like: Tensor) -> Tensor
 
 
 def add_noise(
-    tensors: list[Tensor], std: float, divisor: float, key: list[int], nonce: int, first_tile: int
+    tensors: list[Tensor],
+    std: float,
+    divisor: float,
+    key: list[int],
+    nonce: int,
+    first_tile: int,
+    correlation: float = 0.0,
 ) -> None:
-    """t ← (t + std·z) / divisor, computed in the wide dtype and rounded once.
+    """t ← (t + std·(z − correlation·z′)) / divisor, computed in the wide dtype and rounded once.
 
+    z′ is the stream of the nonce before, which is at least 0 unless `correlation` is zero.
     The tensors are contiguous and not empty, and share a dtype and a device. `key` is eight
     32-bit words, and the first tensor starts on tile `first_tile` of the stream.
     """
@@ -75,7 +82,10 @@ def add_noise(
     at_once = _CPU_TILES_AT_ONCE if tensors[0].is_cpu else _ACCELERATOR_TILES_AT_ONCE
     for begin in range(0, starts[-1], at_once):
         end = min(begin + at_once, starts[-1])
-        noise = _gaussians(key, nonce, range(first_tile + begin, first_tile + end), tensors[0])
+        tiles = range(first_tile + begin, first_tile + end)
+        noise = _gaussians(key, nonce, tiles, tensors[0])
+        if correlation:
+            noise.sub_(_gaussians(key, nonce - 1, tiles, tensors[0]), alpha=correlation)
         for tensor, (start, stop) in zip(tensors, itertools.pairwise(starts), strict=True):
             if start < end and begin < stop:
                 part = tensor.view(-1)[max(begin - start, 0) * TILE : (end - start) * TILE]

@@ -102,7 +102,9 @@ def _many_tensors(dtype: torch.dtype) -> Iterator[Call]:
     yield "kept_norms", label, (grads,)
     yield "kept_clipped_sums", label, (grads, meta(torch.float, _B), None)
     yield "clip_factors", f"B={_B}", (meta(torch.float, 2, _B), 1.0)
-    yield "add_noise", label, ([grad[0] for grad in grads], 1.0, 1.0, [0] * 8, 0, 0)
+    sums = [grad[0] for grad in grads]
+    yield "add_noise", label, (sums, 1.0, 1.0, [0] * 8, 0, 0, 0.0)
+    yield "add_noise", f"{label} correlated", (sums, 1.0, 1.0, [0] * 8, 1, 0, 0.5)
 
 
 def _with_matrix_products(dtype: torch.dtype) -> Iterator[Call]:

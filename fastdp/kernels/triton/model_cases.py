@@ -89,7 +89,7 @@ def _transformer(B: int, T: int, d: int, attention: Sequence[int]) -> Iterator[C
         yield from _linear(B, T, inputs, outputs)
     yield from _row_norm(B, T, d, centred=True)
     yield "clip_factors", f"B={B}", (meta(torch.float, 148, B), 1.0)
-    yield "add_noise", "in fp32", ([meta(torch.float, d * d)], 1.0, 1.0, [0] * 8, 0, 0)
+    yield "add_noise", "in fp32", ([meta(torch.float, d * d)], 1.0, 1.0, [0] * 8, 0, 0, 0.0)
 
 
 def _language_model(B: int, T: int, d: int, vocabulary: int) -> Iterator[Call]:

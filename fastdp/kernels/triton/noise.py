@@ -16,7 +16,13 @@ def _signed(word: int) -> int:
 
 
 def add_noise(
-    tensors: list[Tensor], std: float, divisor: float, key: list[int], nonce: int, first_tile: int
+    tensors: list[Tensor],
+    std: float,
+    divisor: float,
+    key: list[int],
+    nonce: int,
+    first_tile: int,
+    correlation: float = 0.0,
 ) -> None:
     words = [_signed(low | high << 32) for low, high in zip(key[::2], key[1::2], strict=True)]
     starts = first_tiles(tensors)
@@ -25,5 +31,6 @@ def add_noise(
     table = tensor_table(entries, pieces, tensors[0].device)
     launch(
         "noise.add_gaussians", sum(pieces), table.device, table, len(tensors),
-        tensors[0].new_empty(0), float(std), float(divisor), *words, _signed(nonce), BLOCKS=_BLOCKS,
+        tensors[0].new_empty(0), float(std), float(divisor), float(correlation), *words,
+        _signed(nonce), BLOCKS=_BLOCKS, CORRELATED=bool(correlation),
     )  # fmt: skip

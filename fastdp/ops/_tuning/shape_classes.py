@@ -12,7 +12,7 @@ from fastdp.ops._tuning import signatures
 # With fixed buckets instead, a batch size that varies around a bucket's edge would be tuned twice.
 REACH = 4
 _VARYING = "BTS"
-_SETTINGS = ("geometry", "groups", "centred", "vocabulary")
+_SETTINGS = ("geometry", "groups", "centred", "vocabulary", "correlation")
 _is_deterministic = torch.are_deterministic_algorithms_enabled
 
 

@@ -176,8 +176,9 @@ def test_the_first_sum_also_settles_those_that_add_to_it(name):
 
 def test_noise_is_one_class_whatever_its_key_step_and_scale():
     tensors = [torch.zeros(300)]
-    first = classify("add_noise", (tensors, 1.0, 2.0, [1] * 8, 0, 0))
-    assert first == classify("add_noise", (tensors, 0.5, 64.0, [2] * 8, 7, 9))
+    first = classify("add_noise", (tensors, 1.0, 2.0, [1] * 8, 0, 0, 0.0))
+    assert first == classify("add_noise", (tensors, 0.5, 64.0, [2] * 8, 7, 9, 0.0))
+    assert first != classify("add_noise", (tensors, 1.0, 2.0, [1] * 8, 1, 0, 0.9))
 
 
 def test_deterministic_mode_ignores_timing(deterministic):

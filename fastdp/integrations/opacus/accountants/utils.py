@@ -1,7 +1,8 @@
 """Noise calibration with Opacus's signature."""
 
 from fastdp.ops.checks import positive
-from fastdp.privacy.accountant import Accountant, probability
+from fastdp.privacy.accountant import Accountant
+from fastdp.privacy.arguments import probability
 
 
 def get_noise_multiplier(

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from fastdp.ops.checks import positive
-from fastdp.privacy.accountant import probability
+from fastdp.privacy.arguments import probability
 from fastdp.privacy.epsilon import Steps, divergences, epsilon_of_divergences
 
 Orders = float | Sequence[float]
