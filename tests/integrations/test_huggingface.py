@@ -681,3 +681,25 @@ def test_the_statement_is_saved_and_kept_current_in_the_card(tmp_path):
     assert card.read_bytes().endswith(b"My own caf\xe9.\n") and text.count("\n```") == 2
     saved = json.loads((tmp_path / "privacy.json").read_text())
     assert saved["statement"] == statement.to_dict() and saved["statement"]["steps"] == 8
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"noise_correlation": 0.7, "sampling_period": 4},
+        {"noise_correlation": "auto"},
+        {"max_batch_size": 7, "accountant": "pld"},
+    ],
+    ids=["correlated", "auto", "truncated"],
+)
+def test_other_noise_and_sampling_meet_the_target_also_when_resumed(options, tmp_path):
+    def run(checkpoint=None):
+        args = {"max_steps": 24, "save_strategy": "steps", "save_steps": 10, "logging_steps": 100}
+        trainer = make(tmp_path, data=records(count=72), args=args, target_epsilon=12.0, **options)
+        trainer.train(checkpoint and str(tmp_path / checkpoint))
+        return trainer.privacy_statement().to_dict()
+
+    for facts, lengths in ((run(), [24]), (run("checkpoint-10"), [10, 14])):
+        assert 11.98 < facts["epsilon"] <= 12
+        assert [stage["steps"] for stage in facts["stages"]] == lengths
+        assert all(facts["stages"][0][name] for name in options.keys() - {"accountant"})

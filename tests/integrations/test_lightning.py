@@ -535,3 +535,14 @@ def test_users_are_clipped_whole(kind, tmp_path, monkeypatch):
     trainer.fit(module, loader(batch_size=2))
     truth.assert_reached(module, USER_DRAWS)
     assert callback.privacy_statement().to_dict()["unit"] == "all records with one id"
+
+
+def test_correlated_noise_goes_on_across_epochs(tmp_path):
+    privacy = {"target_epsilon": 8.0, "noise_correlation": 0.6, "sampling_period": 3}
+    trainer, callback = make(tmp_path, privacy, max_epochs=3)
+    trainer.fit(Tokens(), loader(count=24))
+    (stage,) = callback.privacy_statement().to_dict()["stages"]
+    assert (stage["steps"], stage["noise_correlation"]) == (
+        12,
+        0.6,
+    ) and 7.98 < callback.epsilon <= 8

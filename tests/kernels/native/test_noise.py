@@ -13,10 +13,10 @@ KEY = [0x03020100 + 0x04040404 * n for n in range(7)] + [0xFFFEFDFC]
 NONCE = 0xF1234567_89ABCDEF
 
 
-def true_noise(size, first_tile=0):
+def true_noise(size, first_tile=0, nonce=NONCE):
     """From an independent ChaCha20, with Box-Muller in float64."""
     key, tiles = struct.pack("<8I", *KEY), math.ceil(size / 256)
-    words = chacha20.blocks(key, NONCE, 16 * first_tile, 16 * tiles).reshape(-1, 16, 8, 2)
+    words = chacha20.blocks(key, nonce, 16 * first_tile, 16 * tiles).reshape(-1, 16, 8, 2)
     even, odd = words[..., 0], words[..., 1]
     radius = np.sqrt(-2 * np.log((even * 256 + odd % 256 + 0.5) / 2**40))
     angle = 2 * np.pi * (odd // 256 + 0.5) / 2**24
@@ -108,3 +108,14 @@ def test_every_word_of_key_and_nonce_matters(native):
     streams = [draw(native, 512, key=key) for key in (KEY, *keys)]
     streams += [draw(native, 512, nonce=NONCE ^ bit) for bit in (1, 1 << 32)]
     assert torch.stack(streams).corrcoef().triu(1).abs().max() < 0.2
+
+
+def test_correlated_noise_takes_in_the_stream_of_the_nonce_before(native, dtype):
+    tensors, nonce = [native.randn(size, dtype=dtype) for size in (300, 5, 4097)], 2**32
+    before, tile = [tensor.cpu().double() for tensor in tensors], 5
+    native.add_noise(tensors, 0.75, 3.0, KEY, nonce, tile, 0.875)
+    for tensor, start in zip(tensors, before, strict=True):
+        z, earlier = (0.75 * true_noise(len(start), tile, one) for one in (nonce, nonce - 1))
+        size = start.abs() + z.abs() + earlier.abs()
+        native.check(tensor.cpu(), (start + z - 0.875 * earlier) / 3, size / 3)
+        tile += math.ceil(len(start) / 256)

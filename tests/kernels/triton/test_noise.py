@@ -36,3 +36,15 @@ def test_stream(device, dtype, nonce, first_tile):
     after, expected = buffer.cpu().double(), (before[:-1] + 2 * z) / 3
     torch.testing.assert_close(after[:-1], expected, rtol=torch.finfo(dtype).eps, atol=4e-6)
     assert after[-1] == before[-1]
+
+
+@pytest.mark.parametrize("nonce", [1, 2**32])
+def test_correlated_stream(device, dtype, nonce):
+    values = torch.randn(2100, device=device).to(dtype)
+    before = values.cpu().double()
+    run("add_noise", [values], 2.0, 3.0, KEY, nonce, 4, 0.875)
+    z = gaussians(nonce, 4, 2100) - 0.875 * gaussians(nonce - 1, 4, 2100)
+    expected = (before + 2 * z) / 3
+    torch.testing.assert_close(
+        values.cpu().double(), expected, rtol=torch.finfo(dtype).eps, atol=8e-6
+    )
