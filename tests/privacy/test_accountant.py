@@ -154,7 +154,7 @@ def test_loading_a_state_refunds_nothing_and_counts_nothing_twice():
     "state",
     [
         {},
-        {"version": 2, "runs": {}},
+        {"version": 3, "runs": {}},
         {"version": 1, "runs": {"a": [(1.0, 0.1, 3)], "b": [(1.0, 0.1, -3)]}},
         {"history": [(math.nan, 0.1, 3)]},
         {"history": [(1.0, 1.5, 3)]},

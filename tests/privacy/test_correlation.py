@@ -24,7 +24,7 @@ from tests.training import (  # noqa: F401
     small_model,
     train,
     weights,
-)  # noqa: F401
+)
 
 CORRELATED = {"noise_correlation": 0.8, "sampling_period": 3}
 
