@@ -11,7 +11,7 @@
 #define FASTDP_UNROLL _Pragma("unroll")
 #else
 #define FASTDP_INLINE inline __attribute__((always_inline))
-#define FASTDP_UNROLL _Pragma("GCC unroll 16")
+#define FASTDP_UNROLL _Pragma("GCC unroll 32")
 #endif
 
 namespace fastdp {

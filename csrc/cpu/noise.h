@@ -17,15 +17,16 @@ struct VectorLanes {
 };
 
 inline void draw_tile(const NoiseStream& stream, uint64_t tile, float* z) {
-  for (int block = 0; block < kBlocksPerTile; block += kLanes) {
-    WordVec words[16];
+  // With few registers, one state's rounds fill the waits for the other's spilled words.
+  constexpr int kStates = kRegisters == 16 ? 2 : 1;
+  for (int block = 0; block < kBlocksPerTile; block += kStates * kLanes) {
+    WordVec words[16 * kStates];
     chacha20(stream, tile, WordVec(lane_numbers() + block), words);
+    Vec values[16 * kStates];
+    box_muller<VectorLanes>(words, values);
     FASTDP_UNROLL
-    for (int w = 0; w < 16; w += 2) {
-      Vec first, second;
-      box_muller<VectorLanes>(words[w], words[w + 1], first, second);
-      store(z + w * kBlocksPerTile + block, first);
-      store(z + (w + 1) * kBlocksPerTile + block, second);
+    for (int w = 0; w < 16 * kStates; ++w) {
+      store(z + w % 16 * kBlocksPerTile + block + w / 16 * kLanes, values[w]);
     }
   }
 }

@@ -39,17 +39,13 @@ __global__ void __launch_bounds__(kMaxThreads)
     }
     uint32_t words[16];
     chacha20(job.stream, tensor.first_tile + tile, block, words);
-    FASTDP_UNROLL
-    for (int w = 0; w < 16; w += 2) box_muller<OneLane>(words[w], words[w + 1], z[w], z[w + 1]);
+    box_muller<OneLane>(words, z);
     if constexpr (kCorrelated) {
       chacha20(before(job.stream), tensor.first_tile + tile, block, words);
+      float earlier[16];
+      box_muller<OneLane>(words, earlier);
       FASTDP_UNROLL
-      for (int w = 0; w < 16; w += 2) {
-        float first, second;
-        box_muller<OneLane>(words[w], words[w + 1], first, second);
-        z[w] -= job.correlation * first;
-        z[w + 1] -= job.correlation * second;
-      }
+      for (int w = 0; w < 16; ++w) z[w] -= job.correlation * earlier[w];
     }
     FASTDP_UNROLL
     for (int w = 0; w < 16; ++w) {
