@@ -12,7 +12,7 @@ from typing import Any
 from fastdp.errors import FastDPError
 from fastdp.ops.checks import positive
 from fastdp.privacy.arguments import probability
-from fastdp.privacy.epsilon import Steps, pld_epsilon, rdp_epsilon
+from fastdp.privacy.epsilon import Steps, TruncatedSteps, pld_epsilon, rdp_epsilon
 from fastdp.privacy.method import Method
 from fastdp.privacy.scheme import PLAIN, Scheme
 from fastdp.privacy.stages import (
@@ -46,7 +46,15 @@ def _by_hand(entry: Steps, options: dict[str, Any]) -> Stage:
     if unknown := sorted(options.keys() - (set(Scheme._fields) - {"segment"})):
         raise TypeError(f"An accountant takes no argument {', '.join(unknown)}")
     scheme = Scheme(**options).checked(entry.sample_rate)
-    return Stage(entry, None, scheme._replace(segment=scheme.sampling_period and uuid.uuid4().hex))
+    segment = None if scheme.sampling_period is None else uuid.uuid4().hex
+    return Stage(entry, None, scheme._replace(segment=segment))
+
+
+def _from_history(
+    noise: float, rate: float, steps: int, size: int | None = None, limit: int | None = None
+) -> Stage:
+    truncation = {"dataset_size": size, "max_batch_size": limit}
+    return _by_hand(checked_steps(noise, rate, steps), truncation)
 
 
 @dataclasses.dataclass
@@ -120,26 +128,29 @@ class Accountant:
         return self._budget and (self._budget, self._mechanism)
 
     @property
-    def history(self) -> tuple[Steps, ...]:
+    def history(self) -> tuple[Steps | TruncatedSteps, ...]:
         """`(noise_multiplier, sample_rate, steps)` for each stretch of equal steps.
 
-        Steps with a sampling period show as the plain ones that they are accounted as.
+        Truncated ones also have `dataset_size` and `max_batch_size`. Those with a sampling period
+        come last, as the plain steps that they are accounted as.
         """
-        runs = map(equivalent, self._runs.values())
+        # A segment may go on in another run, and is accounted whole.
+        parts = [[one for one in run if not one.scheme.segment] for run in self._runs.values()]
+        parts.append([one for one in self.__fastdp_stages__ if one.scheme.segment])
         return tuple(
-            Steps(noise, rate, sum(entry.steps for entry in alike))
-            for entries in runs
-            for (noise, rate), alike in itertools.groupby(entries, lambda entry: entry[:2])
+            kind._replace(steps=sum(entry.steps for entry in alike))
+            for entries in map(equivalent, parts)
+            for kind, alike in itertools.groupby(entries, lambda entry: entry._replace(steps=0))
         )
 
     @history.setter
-    def history(self, history: Iterable[tuple[float, float, int]]) -> None:
-        entries, known = [checked_steps(*entry) for entry in history], self.history
+    def history(self, history: Iterable[Sequence[Any]]) -> None:
+        stages, known = [_from_history(*entry) for entry in history], self.history
         # What is on record of the present steps stays, if they do.
-        kept = len(known) if tuple(entries[: len(known)]) == known else 0
+        kept = len(known) if tuple(equivalent(stages[: len(known)])) == known else 0
         self._run, self._allowance = uuid.uuid4().hex, _Allowance()
         self._runs = self._runs if kept else {}
-        self._runs[self._run] = [Stage(entry, None) for entry in entries[kept:]]
+        self._runs[self._run] = stages[kept:]
 
     @property
     def __fastdp_stages__(self) -> list[Stage]:

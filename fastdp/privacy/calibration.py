@@ -1,6 +1,6 @@
 """Chooses the noise for a target ε, and on request its correlation."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fastdp.privacy.accountant import Accountant
 from fastdp.privacy.correlation import choose
@@ -37,7 +37,7 @@ def calibrate(
 
             correlation, period, _ = choose(independent, rate, steps, scheme.sampling_period)
             source.restrict(period, None)
-    settings = source.scheme._asdict() | {"noise_correlation": correlation}
+    settings: dict[str, Any] = source.scheme._asdict() | {"noise_correlation": correlation}
     del settings["segment"]
     multiplier = accountant.calibrate(sample_rate=rate, steps=steps, **target, **settings)
     return Noise(multiplier, float(correlation))

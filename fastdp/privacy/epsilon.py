@@ -177,7 +177,8 @@ def pld_epsilon(history: Sequence[Steps | TruncatedSteps], delta: float) -> floa
     """The least of three upper bounds: from the privacy loss distribution, RDP, and no sampling."""
     untruncated = [Steps(*entry[:3]) for entry in history]
     truncated = _truncated_kinds(entry for entry in history if isinstance(entry, TruncatedSteps))
-    kinds = [*_kinds(entry for entry in history if isinstance(entry, Steps)), *truncated]
+    plain = _kinds(entry for entry in history if isinstance(entry, Steps))
+    kinds: list[Steps | TruncatedSteps] = [*plain, *truncated]
     estimate, _ = rdp_epsilon(untruncated, delta)
     if estimate == math.inf or not (estimate or truncated):
         return estimate

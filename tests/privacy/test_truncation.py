@@ -66,3 +66,18 @@ def test_what_cannot_account_it_is_refused():
         fastdp.Accountant().step(noise_multiplier=1.0, sample_rate=0.1, max_batch_size=31)
     with pytest.raises(TypeError, match="no argument max_size"):
         fastdp.Accountant().step(noise_multiplier=1.0, sample_rate=0.1, max_size=31)
+
+
+@pytest.mark.parametrize(
+    "scheme",
+    [
+        {"max_batch_size": 12, "dataset_size": 100},
+        {"noise_correlation": 0.8, "sampling_period": 2},
+    ],
+)
+def test_a_copied_history_gives_the_same_epsilon(scheme):
+    first, second = fastdp.Accountant(), fastdp.Accountant()
+    first.step(noise_multiplier=3.0, sample_rate=0.1, steps=10, **scheme)
+    first.step(noise_multiplier=3.0, sample_rate=0.1, steps=10)
+    second.history = first.history
+    assert second.get_epsilon(1e-5) == pytest.approx(first.get_epsilon(1e-5), rel=1e-6)
