@@ -178,10 +178,19 @@ class Accountant:
     ) -> None:
         """Records steps. Call it before their result is used, as it may refuse them.
 
-        `scheme` may be `sampling_period` with `noise_correlation`, for steps that start their noise
-        afresh, or `max_batch_size` with `dataset_size`, for truncated Poisson sampling.
+        `scheme` may be `sampling_period` with `noise_correlation`, for all steps of one segment, or
+        `max_batch_size` with `dataset_size`, for truncated Poisson sampling.
         """
-        self.__fastdp_add__(_by_hand(checked_steps(noise_multiplier, sample_rate, steps), scheme))
+        stage = _by_hand(checked_steps(noise_multiplier, sample_rate, steps), scheme)
+        earlier = self._runs.get(self.__fastdp_run__(), [])
+        if stage.scheme.noise_correlation and any(
+            one.method is None and one.scheme.noise_correlation for one in earlier
+        ):
+            raise ValueError(
+                "Add all steps with a noise_correlation in one call, since they can cost more "
+                "together than apart. For a separate run, load the state of another accountant."
+            )
+        self.__fastdp_add__(stage)
 
     def __fastdp_add__(self, stage: Stage) -> None:
         """`step` for an optimizer, which says how the steps are taken. This is internal."""

@@ -9,6 +9,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 # Each distinct (σ, q) costs a privacy loss distribution of its own.
+# The library underflows on rarer cuts. The allowance for rounding covers them many times over.
+_RAREST_CUT = 1e-100
 _MOST_KINDS = 32
 # Beyond this ε no guarantee is left to tighten, and the PLD's exponentials leave float64.
 _LARGEST_PLD_EPSILON = 500.0
@@ -98,9 +100,10 @@ def _step_rdp(noise: float, rate: float, orders: tuple[float, ...] | None) -> tu
 def _step_pld(noise: float, rate: float, interval: float, *truncation: int) -> Any:
     from dp_accounting import NeighboringRelation
     from dp_accounting.pld import privacy_loss_distribution
+    from scipy.stats import binom
 
-    if truncation:
-        size, limit = truncation
+    size, limit = truncation or (0, 0)
+    if binom.sf(limit, size, rate) > _RAREST_CUT:
         return privacy_loss_distribution.from_truncated_subsampled_gaussian_mechanism(
             *(size, rate, limit, noise, interval),
             neighboring_relation=NeighboringRelation.REPLACE_SPECIAL,

@@ -131,12 +131,8 @@ class Ledger:
         if self.source.units is None or not rows:
             return None
         batch = self._due(rows)
-        assert self._epoch is not None and batch.bounds is not None
-        if self._epoch.delivered not in (None, batch.number + 1):
-            raise _refusal(
-                "the units of its records are unknown, as batches with a privacy_unit must come "
-                "straight from fastdp's loader, with none skipped or read ahead"
-            )
+        assert batch.bounds is not None
+        self._require_newest(batch, "units", "privacy_unit")
         if rows != batch.rows and not self.source.is_split_in_order:
             raise _refusal(
                 f"backward got {rows} of the batch's {batch.rows} records, whose units are unknown"
@@ -183,7 +179,18 @@ class Ledger:
                 "the padding of its batch is unknown, as padded batches must come straight from "
                 "fastdp's loader, with none skipped or read ahead"
             )
+        if self.scheme.sampling_period is not None:
+            self._require_newest(batch, "groups", "sampling_period")
         return batch
+
+    def _require_newest(self, batch: PhysicalBatch, unknown: str, setting: str) -> None:
+        """Refuses a backward that could be of a later batch with as many rows."""
+        assert self._epoch is not None
+        if self._epoch.delivered not in (None, batch.number + 1):
+            raise _refusal(
+                f"the {unknown} of its records are unknown, as batches with a {setting} must come "
+                "straight from fastdp's loader, with none skipped or read ahead"
+            )
 
     def before_step(self, *, skips: bool) -> bool:
         """Returns whether the step is to be taken. If not, it sets the sum aside."""
@@ -214,9 +221,8 @@ class Ledger:
         batch, epoch, rate = self._oldest("step()"), self._epoch, self.source.sample_rate
         assert epoch is not None
         if rate is not None and epoch.scheme.sampling_period is not None:
-            segment = self.segment
-            # The bound needs each group's steps a whole period apart.
-            if segment is None or segment.next_group != batch.group:
+            segment, accounted = self.segment, self.accountant.__fastdp_stages__
+            if segment is None or not segment.goes_on(batch.group, accounted):
                 scheme = epoch.scheme._replace(noise_correlation=correlation)
                 segment = Segment(scheme, noise_multiplier, batch.group, draws_before)
             entry = Steps(noise_multiplier, rate, 1)

@@ -89,6 +89,11 @@ class PrivateStep:
             bound = functools.partial(getattr, self._clipper, "max_grad_norm")
             self.count = UnclippedCount(self.sum, bound)
 
+    @property
+    def has_period(self) -> bool:
+        """Whether its batches have a sampling period, or must have one."""
+        return bool(self.correlation or (self.ledger and self.ledger.scheme.sampling_period))
+
     def check_scheme(self, scheme: Scheme, sample_rate: float | None) -> None:
         """Refuses batches that are drawn in a way that does not suit the noise."""
         if self.correlation:
@@ -133,10 +138,10 @@ class PrivateStep:
                 max_grad_norm=sensitivity if self.adaptive is None else None,
                 seeded=self._seed is not None,
             )
-            ledger.account_draw(sigma, method, self.correlation, self.steps)
             if self._seed is not None:
                 # A run that resumed without the optimizer's state must not repeat its noise.
-                self.steps = max(self.steps, len(ledger.accountant) - 1)
+                self.steps = max(self.steps, len(ledger.accountant))
+            ledger.account_draw(sigma, method, self.correlation, self.steps)
         self.leftovers.note_releasing()
         if self.adaptive is None:
             self._release(ranks, sensitivity, sigma, divisor, [])

@@ -31,8 +31,11 @@ class Schedule:
 
     def __init__(self, optimizer: Optimizer, *, last_epoch: int = -1) -> None:
         self.optimizer = unwrap(optimizer)
-        if self.attribute == "noise_multiplier" and self.optimizer.noise_correlation:
-            raise ValueError("No ε is known for noise_correlation with a schedule for the noise")
+        if self.attribute == "noise_multiplier" and self.optimizer.__fastdp_step__.has_period:
+            raise ValueError(
+                "No ε is known for noise_correlation or a sampling_period with a schedule for the "
+                "noise. Leave the schedule out."
+            )
         self._base = getattr(self.optimizer, self.attribute)
         self.last_epoch = count("last_epoch", last_epoch, least=-1) + 1
         self._set(self._value(self.last_epoch))

@@ -8,6 +8,7 @@ from fastdp.ops.checks import positive
 from fastdp.privacy.arguments import count
 
 _MOST_CORRELATION = 0.9999
+_ONE_ROUNDED_UP = 1 + 1e-12
 
 
 def checked_correlation(correlation: float) -> float:
@@ -46,10 +47,11 @@ class Scheme(NamedTuple):
                 "noise_correlation needs Poisson sampling with a sampling_period, which keeps the "
                 "steps of each record apart. No ε is known for correlated noise on other batches."
             )
-        if period is not None and period * sample_rate > 1 + 1e-12:
+        if period is not None and period * sample_rate > _ONE_ROUNDED_UP:
+            longest = math.floor(_ONE_ROUNDED_UP / sample_rate)
             raise ValueError(
                 f"sampling_period={period} is too long for the sampling rate {sample_rate:g}: "
-                f"their product must be at most 1. Make it {math.floor(1 / sample_rate)} or less."
+                f"their product must be at most 1. Make it {longest} or less."
             )
         if period is not None and own.max_batch_size is not None:
             raise ValueError("No ε is known for max_batch_size with a sampling_period. Give one.")

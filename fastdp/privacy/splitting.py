@@ -52,6 +52,13 @@ class _Allowance(NamedTuple):
         return math.ceil(min(draws * self.mean + excess, draws * self.most))
 
 
+def _largest_group(records: int, groups: int) -> int:
+    """A size that no random group is likely to pass. Unlike the true one, all ranks share it."""
+    from scipy.stats import binom
+
+    return int(binom.isf(_OVERRUN / groups, records, 1 / groups))
+
+
 class SplittingSampler(Sampler[list[int]]):
     """The draws of `source` as physical batches of at most `limit` rows; with `pad`, exactly that.
 
@@ -81,7 +88,7 @@ class SplittingSampler(Sampler[list[int]]):
             else:
                 pools, rate = source.pools()
                 records = math.ceil(source.num_samples / source.ranks.size)
-                largest = records if len(pools) == 1 else max(map(len, pools))
+                largest = _largest_group(records, len(pools))
                 self._allowance = _Allowance.of_records(largest, rate, self.limit)
         return self._allowance(len(source))
 

@@ -30,6 +30,7 @@ def test_correlated_noise_is_that_of_one_process(kind):
     )
     with manager as batches:
         series = torch.cat([noise_of_steps(model, optimizer, batches, flat) for _ in range(2)])
+        assert len(set(from_all(len(batches)))) == 1
     assert_same_bits(series)
     assert_autocovariance(series, 0.8)
     # Each quarter is one rank's shard of one layer.

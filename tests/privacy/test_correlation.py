@@ -4,6 +4,7 @@ import io
 import itertools
 import json
 import math
+import os
 
 import numpy as np
 import pytest
@@ -36,9 +37,9 @@ def inverse_filter(correlation, steps):
 def epsilon_of(*segments, mechanism="rdp", noise=1.0, rate=0.25, **scheme):
     accountant = fastdp.Accountant(mechanism)
     for steps in segments:
-        accountant.step(
-            noise_multiplier=noise, sample_rate=rate, steps=steps, **scheme or CORRELATED
-        )
+        one = fastdp.Accountant(mechanism)
+        one.step(noise_multiplier=noise, sample_rate=rate, steps=steps, **scheme or CORRELATED)
+        accountant.load_state_dict(one.state_dict())
     return accountant.get_epsilon(1e-5)
 
 
@@ -203,10 +204,50 @@ def test_no_key_is_saved_and_a_resumed_run_starts_a_new_segment(device):
         device, engine=fastdp.PrivacyEngine(accountant="rdp")
     )
     engine.load_checkpoint(path=io.BytesIO(file.getvalue()), module=model, optimizer=optimizer)
-    after = noise_of_steps(model, optimizer, loader, joined)
+    assert_independent(before, noise_of_steps(model, optimizer, loader, joined))
+    assert engine.get_epsilon(1e-5) == epsilon_of(4, 4) and len(engine.accountant) == 8
+
+
+def assert_independent(before, after):
     assert_autocovariance(after, 0.8)
     assert (before @ after.T).abs().max() / before.shape[1] < 0.06
-    assert engine.get_epsilon(1e-5) == epsilon_of(4, 4) and len(engine.accountant) == 8
+
+
+def test_a_seeded_run_does_not_repeat_its_noise_with_a_new_optimizer(device):
+    engine, series = fastdp.PrivacyEngine(), []
+    for _ in range(2):
+        state, engine = engine.accountant.state_dict(), fastdp.PrivacyEngine()
+        engine.accountant.load_state_dict(state)
+        _, *run = wide_run(device, engine=engine, noise_generator=torch.Generator())
+        series.append(noise_of_steps(*run, joined))
+    assert_independent(*series)
+
+
+@pytest.mark.parametrize("event", ["fork", "history"])
+def test_a_segment_ends_with_a_fork_or_a_rewritten_history(event, device, monkeypatch):
+    engine, *run = wide_run(device, engine=fastdp.PrivacyEngine(accountant="rdp"))
+    before = noise_of_steps(*run, joined)
+    if event == "fork":
+        monkeypatch.setattr(os, "getpid", lambda parent=os.getpid: parent() + 1)
+    else:
+        engine.accountant.history = [(1e6, 0.01, 1), *engine.accountant.history]
+    assert_independent(before, noise_of_steps(*run, joined))
+    assert engine.get_epsilon(1e-5) == pytest.approx(epsilon_of(4, 4))
+
+
+def test_a_skipped_batch_is_refused_even_if_the_next_is_as_large():
+    loader = fastdp.PoissonLoader(records(), sample_rate=1.0, steps=2, sampling_period=1)
+    _, model, optimizer, loader = make_private(loader=loader, expected_batch_size=1)
+    with pytest.raises(FastDPError, match="sampling_period must come straight"):
+        train(model, optimizer, itertools.islice(loader, 1, None))
+
+
+def test_a_segment_cannot_be_added_by_hand_in_parts():
+    accountant, step = fastdp.Accountant(), {"noise_multiplier": 7.0, "sample_rate": 0.01}
+    accountant.step(**step, **CORRELATED)
+    with pytest.raises(ValueError, match="in one call"):
+        accountant.step(**step, **CORRELATED)
+    assert len(accountant) == 1
 
 
 def test_a_step_that_fails_after_accounting_keeps_its_place_in_the_series(device, monkeypatch):
@@ -287,8 +328,31 @@ def test_settings_with_no_known_epsilon_are_refused_and_leave_the_model_alone(op
     backward(model, records()[:3])
 
 
-def test_a_schedule_for_the_noise_is_refused():
-    engine, model, optimizer, loader = make_private(**CORRELATED)
+def test_a_refused_call_leaves_the_loader_as_it_was():
+    loader = fastdp.PoissonLoader(records(), sample_rate=0.25)
+    with pytest.raises(ValueError, match="with adaptive clipping"):
+        make_private(loader=loader, expected_batch_size=30, clipping="adaptive", **CORRELATED)
+    assert loader.batch_sampler.scheme.sampling_period is None
+
+
+@pytest.mark.parametrize("correlation", [0.0, "auto"])
+def test_a_period_that_only_adds_noise_is_warned_of(correlation):
+    model = small_model()
+    with pytest.warns(UserWarning, match="more noise than without one"):
+        fastdp.PrivacyEngine(accountant="rdp").make_private_with_epsilon(
+            module=model,
+            optimizer=torch.optim.SGD(model.parameters()),
+            data_loader=DataLoader(records(600), batch_size=15),
+            **{"target_epsilon": 0.5, "target_delta": 1e-5, "epochs": 20, "max_grad_norm": 1.0},
+            **{"noise_correlation": correlation, "sampling_period": 40},
+        )
+
+
+@pytest.mark.parametrize("correlation", [0.0, 0.8])
+def test_a_schedule_for_the_noise_is_refused(correlation):
+    engine, model, optimizer, loader = make_private(
+        noise_correlation=correlation, sampling_period=3
+    )
     with pytest.raises(ValueError, match="with a schedule for the noise"):
         schedules.ExponentialNoise(optimizer, gamma=0.9)
     train(model, optimizer, loader)

@@ -81,3 +81,12 @@ def test_a_copied_history_gives_the_same_epsilon(scheme):
     first.step(noise_multiplier=3.0, sample_rate=0.1, steps=10)
     second.history = first.history
     assert second.get_epsilon(1e-5) == pytest.approx(first.get_epsilon(1e-5), rel=1e-6)
+
+
+@pytest.mark.parametrize("limit", [*range(594, 599), 1000, 2000])
+def test_a_limit_that_is_all_but_never_reached_costs_nothing(limit):
+    plain, limited = fastdp.Accountant(), fastdp.Accountant()
+    steps = {"noise_multiplier": 3.0, "sample_rate": 0.1, "steps": 10}
+    plain.step(**steps)
+    limited.step(**steps, max_batch_size=limit, dataset_size=1000)
+    assert limited.get_epsilon(1e-5) == pytest.approx(plain.get_epsilon(1e-5), rel=1e-4)

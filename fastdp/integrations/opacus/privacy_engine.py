@@ -22,7 +22,7 @@ from fastdp.clipper import Clipper
 from fastdp.integrations.opacus.checkpoints import ACCOUNTANT_KEY, MODULE_KEY, restore
 from fastdp.integrations.opacus.criterion import PerSampleCriterion, check_criterion
 from fastdp.integrations.opacus.grad_sample import GradSampleHooks, GradSampleModule
-from fastdp.integrations.opacus.private_loader import divisor_of, private_loader
+from fastdp.integrations.opacus.private_loader import divisor_of, private_loader, restored_on_error
 from fastdp.nn.convert import check_model
 from fastdp.nn.validator import ModuleValidator
 from fastdp.ops.checks import positive
@@ -175,42 +175,43 @@ class PrivacyEngine:
             criterion = nn.CrossEntropyLoss() if criterion is None else criterion
             check_criterion(criterion, loss_reduction)
         process_group = _group_of(module, process_group)
-        loader = private_loader(
-            data_loader,
-            poisson_sampling,
-            sample_rate=sample_rate,
-            pad_empty=rand_on_empty,
-            process_group=process_group,
-            privacy_unit=privacy_unit,
-            max_records_per_unit=max_records_per_unit,
-            sampling_period=sampling_period,
-            max_batch_size=max_batch_size,
-        )
-        divisor = divisor_of(loader, loss_reduction, expected_batch_size)
-        seed = self._seed(noise_generator)
-        if adaptive is not None:
-            adaptive.split(noise_multiplier, divisor)
-        if clipping == FLAT and sharded_modules(module):
-            kwargs.setdefault("schedule", "two_pass")
-
-        clipper = Clipper(
-            module, max_grad_norm, clipping=clipping, loss_reduction=loss_reduction, **kwargs
-        )
-        try:
-            private = DPOptimizer(
-                optimizer,
-                clipper,
-                noise_multiplier,
-                divisor,
-                seed,
-                adaptive=adaptive,
+        with restored_on_error(data_loader):
+            loader = private_loader(
+                data_loader,
+                poisson_sampling,
+                sample_rate=sample_rate,
+                pad_empty=rand_on_empty,
                 process_group=process_group,
-                noise_correlation=noise_correlation,
+                privacy_unit=privacy_unit,
+                max_records_per_unit=max_records_per_unit,
+                sampling_period=sampling_period,
+                max_batch_size=max_batch_size,
             )
-            private.account(loader, self.accountant)
-        except BaseException:
-            clipper.remove()
-            raise
+            divisor = divisor_of(loader, loss_reduction, expected_batch_size)
+            seed = self._seed(noise_generator)
+            if adaptive is not None:
+                adaptive.split(noise_multiplier, divisor)
+            if clipping == FLAT and sharded_modules(module):
+                kwargs.setdefault("schedule", "two_pass")
+
+            clipper = Clipper(
+                module, max_grad_norm, clipping=clipping, loss_reduction=loss_reduction, **kwargs
+            )
+            try:
+                private = DPOptimizer(
+                    optimizer,
+                    clipper,
+                    noise_multiplier,
+                    divisor,
+                    seed,
+                    adaptive=adaptive,
+                    process_group=process_group,
+                    noise_correlation=noise_correlation,
+                )
+                private.account(loader, self.accountant)
+            except BaseException:
+                clipper.remove()
+                raise
         if not batch_first:
             clipper.__fastdp_core__.scalar_objective = TimeMajorObjective
         step = private.__fastdp_step__
@@ -260,46 +261,47 @@ class PrivacyEngine:
         """
         sampling: dict[str, Any] = {name: kwargs.pop(name, None) for name in _SAMPLING_OPTIONS}
         sampling["process_group"] = _group_of(module, kwargs.get("process_group"))
-        loader = private_loader(data_loader, poisson_sampling, **sampling)
-        source: Any = source_of(loader)
-        noise_multiplier, correlation = calibrate(
-            self.accountant,
-            source,
-            math.ceil(positive("epochs", epochs) * (len(loader) if source.sample_rate else 1)),
-            noise_correlation,
-            may_correlate=clipping != ADAPTIVE,
-            target_epsilon=target_epsilon,
-            target_delta=target_delta,
-            epsilon_tolerance=epsilon_tolerance,
-        )
-        warn_of_large_delta(target_delta, source.num_samples)
-        if len(self.accountant):
-            spent = self.accountant.get_epsilon(target_delta)
-            last = self.accountant.__fastdp_stages__[-1].entry
-            warnings.warn(
-                f"This PrivacyEngine has spent ε={spent:.3g} already, which counts towards "
-                f"target_epsilon={target_epsilon:g}, so the noise multiplier is "
-                f"{noise_multiplier:.3g}, after {last.noise_multiplier:.3g}. The target is for all "
-                "training on these records together.",
-                stacklevel=2,
+        with restored_on_error(data_loader):
+            loader = private_loader(data_loader, poisson_sampling, **sampling)
+            source: Any = source_of(loader)
+            noise_multiplier, correlation = calibrate(
+                self.accountant,
+                source,
+                math.ceil(positive("epochs", epochs) * (len(loader) if source.sample_rate else 1)),
+                noise_correlation,
+                may_correlate=clipping != ADAPTIVE,
+                target_epsilon=target_epsilon,
+                target_delta=target_delta,
+                epsilon_tolerance=epsilon_tolerance,
             )
-        return self.make_private(
-            module=module,
-            optimizer=optimizer,
-            criterion=criterion,
-            data_loader=loader,
-            noise_multiplier=noise_multiplier,
-            max_grad_norm=max_grad_norm,
-            batch_first=batch_first,
-            loss_reduction=loss_reduction,
-            poisson_sampling=poisson_sampling,
-            clipping=clipping,
-            noise_generator=noise_generator,
-            grad_sample_mode=grad_sample_mode,
-            wrap_model=wrap_model,
-            noise_correlation=correlation,
-            **kwargs,
-        )
+            warn_of_large_delta(target_delta, source.num_samples)
+            if len(self.accountant):
+                spent = self.accountant.get_epsilon(target_delta)
+                last = self.accountant.__fastdp_stages__[-1].entry
+                warnings.warn(
+                    f"This PrivacyEngine has spent ε={spent:.3g} already, which counts towards "
+                    f"target_epsilon={target_epsilon:g}, so the noise multiplier is "
+                    f"{noise_multiplier:.3g}, after {last.noise_multiplier:.3g}. The target is for "
+                    "all training on these records together.",
+                    stacklevel=2,
+                )
+            return self.make_private(
+                module=module,
+                optimizer=optimizer,
+                criterion=criterion,
+                data_loader=loader,
+                noise_multiplier=noise_multiplier,
+                max_grad_norm=max_grad_norm,
+                batch_first=batch_first,
+                loss_reduction=loss_reduction,
+                poisson_sampling=poisson_sampling,
+                clipping=clipping,
+                noise_generator=noise_generator,
+                grad_sample_mode=grad_sample_mode,
+                wrap_model=wrap_model,
+                noise_correlation=correlation,
+                **kwargs,
+            )
 
     def get_epsilon(self, delta: float) -> float:
         """An upper bound on the ε spent so far."""

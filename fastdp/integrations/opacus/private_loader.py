@@ -1,5 +1,7 @@
 """The loader that `make_private` returns, and the divisor that goes with it."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -15,6 +17,20 @@ from fastdp.privacy.loader import (
 from fastdp.privacy.records import count_records
 from fastdp.privacy.sampling import PoissonSampler
 from fastdp.privacy.units import PrivacyUnit, check_cap
+
+
+@contextlib.contextmanager
+def restored_on_error(loader: DataLoader) -> Iterator[None]:
+    """Takes back the settings that a refused call has given to the loader's sampler."""
+    source = source_of(loader)
+    settings = {} if source is None else vars(source)
+    before = dict(settings)
+    try:
+        yield
+    except BaseException:
+        settings.clear()
+        settings.update(before)
+        raise
 
 
 def private_loader(
