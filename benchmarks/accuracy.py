@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import fastdp
 
 DELTA, HELD_OUT = 1e-5, 10_000
-BATCH_SIZES = (32, 64, 128, 256, 512, 1024)
+BATCH_SIZES = (32, 64, 128, 256, 512, 1024, 2048, 4096, 8192)
 Images = tuple[Tensor, Tensor]
 
 
@@ -113,7 +113,7 @@ def study(
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--epochs", type=int, nargs="+", default=[2])
+    parser.add_argument("--epochs", type=int, nargs="+", default=[1, 2, 10])
     parser.add_argument("--epsilons", type=float, nargs="+", default=[8.0, 2.0, 0.5])
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--data", type=Path, default=Path("data"), help="to download into")
