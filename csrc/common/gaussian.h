@@ -44,8 +44,8 @@ FASTDP_INLINE void add_xor_rotate(Words& total, Words addend, Words& target) {
   target = rotate<kBits>(target);
 }
 
-// Four quarter rounds, on columns or with kShift = 1 on diagonals. They are interleaved, which gives
-// a CPU independent work.
+// Four quarter rounds, on columns or with kShift = 1 on diagonals. They are interleaved, which
+// gives a CPU independent work.
 template <int kShift, class Words>
 FASTDP_INLINE void chacha_round(Words* x) {
   FASTDP_UNROLL
