@@ -32,7 +32,9 @@ def test_correlated_noise_holds_no_buffer(benchmark):
 
 def test_the_accuracy_study_tunes_and_tests(benchmark, monkeypatch):
     study = benchmark("accuracy")
-    assert study.climb(lambda size, rate: -abs(size - 9) - abs(rate + 2), (3, 1)) == (5, -2)
+    assert study.climb(lambda size, rate: -abs(size - 5) - abs(rate + 2), (3, 1)) == (5, -2)
+    largest = len(study.BATCH_SIZES) - 1
+    assert study.climb(lambda size, rate: size - abs(rate), (3, 1)) == (largest, 0)
     monkeypatch.setattr(study, "HELD_OUT", 100)
     monkeypatch.setattr(study, "BATCH_SIZES", (100,))
     monkeypatch.setattr(study, "climb", lambda *_: (0, 0))

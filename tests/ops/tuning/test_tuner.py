@@ -259,7 +259,7 @@ def test_trials_leave_data_buffers_and_the_generator_alone():
 
 def test_trials_do_not_get_the_noise_key():
     bench, key = Bench("add_noise", triton=1e-3), list(range(8))
-    bench([torch.zeros(300)], 1.0, 1.0, key, 0, 0)
+    bench([torch.zeros(300)], 1.0, 1.0, key, 1, 0, 0.9)
     assert bench.tuned and [args[3] == key for args in bench.seen].count(True) == 1
 
 
