@@ -33,9 +33,8 @@ class _Batches(TensorDataset):
 
 def _private(data: Images, batch_size: int, rate: float, method: str, **options: Any) -> Any:
     model = nn.Sequential(nn.Flatten(), nn.Linear(784, 64), nn.Tanh(), nn.Linear(64, 10))
-    engine = fastdp.PrivacyEngine()
     loader = DataLoader(_Batches(*data), batch_size, collate_fn=lambda batch: batch)
-    return engine, *getattr(engine, method)(
+    return getattr(fastdp.PrivacyEngine(), method)(
         module=model,
         optimizer=torch.optim.SGD(model.parameters(), lr=rate),
         data_loader=loader,
@@ -47,7 +46,7 @@ def _private(data: Images, batch_size: int, rate: float, method: str, **options:
 def calibrated(data: Images, batch_size: int, epochs: int, epsilon: float, correlation: Any) -> Any:
     """The arguments of `make_private` that `make_private_with_epsilon` chooses."""
     target = {"target_epsilon": epsilon, "target_delta": DELTA, "epochs": epochs}
-    _, _, optimizer, loader = _private(
+    _, optimizer, loader = _private(
         data, batch_size, 1.0, "make_private_with_epsilon", noise_correlation=correlation, **target
     )
     return {
@@ -61,7 +60,7 @@ def accuracy(
     data: Images, test: Images, batch_size: int, rate: float, epochs: int, noise: Any
 ) -> float:
     """In percent. The learning rate falls to zero in a straight line."""
-    _, model, optimizer, loader = _private(data, batch_size, rate, "make_private", **noise)
+    model, optimizer, loader = _private(data, batch_size, rate, "make_private", **noise)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, epochs * len(loader))
     for x, y in (batch for _ in range(epochs) for batch in loader):
         optimizer.zero_grad()

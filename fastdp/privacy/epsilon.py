@@ -8,9 +8,9 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-# Each distinct (σ, q) costs a privacy loss distribution of its own.
 # The library underflows on rarer cuts. The allowance for rounding covers them many times over.
 _RAREST_CUT = 1e-100
+# Each distinct (σ, q) costs a privacy loss distribution of its own.
 _MOST_KINDS = 32
 # Beyond this ε no guarantee is left to tighten, and the PLD's exponentials leave float64.
 _LARGEST_PLD_EPSILON = 500.0

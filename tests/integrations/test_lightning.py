@@ -542,7 +542,5 @@ def test_correlated_noise_goes_on_across_epochs(tmp_path):
     trainer, callback = make(tmp_path, privacy, max_epochs=3)
     trainer.fit(Tokens(), loader(count=24))
     (stage,) = callback.privacy_statement().to_dict()["stages"]
-    assert (stage["steps"], stage["noise_correlation"]) == (
-        12,
-        0.6,
-    ) and 7.98 < callback.epsilon <= 8
+    assert (stage["steps"], stage["noise_correlation"]) == (12, 0.6)
+    assert 7.98 < callback.epsilon <= 8

@@ -301,9 +301,8 @@ def test_a_target_is_met(options, is_correlated):
         | options,
     )
     train(model, optimizer, (batch for _ in range(2) for batch in loader))
-    assert (
-        7.98 < engine.get_epsilon(1e-5) <= 8 and bool(optimizer.noise_correlation) == is_correlated
-    )
+    assert 7.98 < engine.get_epsilon(1e-5) <= 8
+    assert bool(optimizer.noise_correlation) == is_correlated
 
 
 @pytest.mark.parametrize(
